@@ -1,0 +1,1 @@
+"""Reading and writing ELF files, unwind records included."""

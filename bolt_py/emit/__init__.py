@@ -1,0 +1,1 @@
+"""New code, its unwind data, and the patches that lead to it."""

@@ -1,0 +1,1 @@
+"""Counter placement and the start-up code of instrumented programs."""

@@ -1,0 +1,1 @@
+"""Orders of blocks and functions: sizes and counts in, an order out."""

@@ -1,0 +1,1 @@
+"""From bytes to functions and their control-flow graphs."""

@@ -1,0 +1,1 @@
+"""Profiles: perf.data, fdata, counter files, and counts on control-flow graphs."""

@@ -1,0 +1,165 @@
+"""fdata, the text profile that LLVM BOLT also reads and writes. See docs/formats.md."""
+
+import io
+import re
+from collections.abc import Iterator
+from functools import cache, partial
+from pathlib import Path
+from typing import BinaryIO
+
+from bolt_py.errors import BadInputError
+from bolt_py.files import open_input
+from bolt_py.profile.model import Profile
+
+MAX_LINE_LENGTH = 1 << 20
+MAX_OFFSET = 2**63 - 1
+QUOTED_LENGTH = 60
+
+_NAME = r"(?=[^ \t\n])([^ \t\n\\]*(?:\\.[^ \t\n\\]*)*)"
+_OFFSET = r"([0-9a-fA-F]{1,16})"
+_COUNT = r"([0-9]{1,20})"
+_CODE = ("([012])", _NAME, _OFFSET)
+_DATA = ("([345])", _NAME, _OFFSET)
+
+
+def line_pattern(*fields: str) -> re.Pattern[str]:
+    """Matches a whole line of `fields`, with any spaces and tabs around them."""
+    return re.compile(r"[ \t]*" + r"[ \t]+".join(fields) + r"[ \t]*\n?")
+
+
+_BRANCH = line_pattern(*_CODE, *_CODE, _COUNT, _COUNT)
+_SAMPLE = line_pattern(*_CODE, _COUNT)
+_MEMORY = line_pattern(*_DATA, *_DATA, _COUNT)
+_ESCAPE = re.compile(r"\\([ \t\\])")
+# The format cannot hold a line break, so such a name is spelled in a way that matches no symbol.
+_ESCAPES = str.maketrans({" ": "\\ ", "\t": "\\\t", "\\": "\\\\", "\n": "\\n", "\r": "\\r"})
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines of a text profile, with any line ending turned into a newline."""
+    with (
+        open_input(path) as file,
+        io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape") as text,
+    ):
+        for number, line in enumerate(iter(partial(text.readline, MAX_LINE_LENGTH + 1), ""), 1):
+            if len(line) > MAX_LINE_LENGTH:
+                raise BadInputError(
+                    f"{path}:{number}: the line is longer than {MAX_LINE_LENGTH} characters"
+                )
+            yield number, line
+
+
+def quoted(line: str) -> str:
+    """The start of a bad line, safe to print."""
+    line = line.strip(" \t\n")
+    return ascii(line[:QUOTED_LENGTH]) + ("..." if len(line) > QUOTED_LENGTH else "")
+
+
+def read_fdata(path: Path, into: Profile | None = None) -> Profile:
+    """Read a file, adding it to `into` if given. After an error, `into` may hold a part of it."""
+    parser = _Parser(Profile() if into is None else into)
+    for number, line in numbered_lines(path):
+        try:
+            parser.add_line(line)
+        except BadInputError as error:
+            raise BadInputError(f"{path}:{number}: {error}") from None
+    if not parser.has_records:
+        raise BadInputError(f"{path}: the profile is empty")
+    return parser.profile
+
+
+def write_fdata(profile: Profile, file: BinaryIO) -> None:
+    """Write the records sorted by name and offset, so that equal profiles give equal bytes."""
+    file.writelines(line.encode("utf-8", "surrogateescape") for line in _format_lines(profile))
+
+
+class _Parser:
+    """Adds the lines of one file to a profile."""
+
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
+        self.header = Profile()
+        self.has_records = False
+        self.unescape = cache(partial(_ESCAPE.sub, r"\1"))  # Equal names also share one string.
+
+    def add_line(self, line: str) -> None:
+        if self.header.no_lbr:
+            if match := _SAMPLE.fullmatch(line):
+                kind, name, offset, count = match.groups()
+                self._begin_record().add_sample(self._place(kind, name, offset), int(count))
+                return
+        elif match := _BRANCH.fullmatch(line):
+            kind, name, offset, to_kind, to_name, to_offset, mispredicted, count = match.groups()
+            key = self._place(kind, name, offset) + self._place(to_kind, to_name, to_offset)
+            self._begin_record().add_branch(key, int(count), int(mispredicted))
+            return
+        if match := _MEMORY.fullmatch(line):
+            kind, name, offset, to_kind, to_name, to_offset, count = match.groups()
+            key = self._place(kind, name, offset) + self._place(to_kind, to_name, to_offset)
+            self._begin_record().add_memory(key, int(count))
+        elif words := line.split():
+            self._add_header(words, line)
+
+    def _place(self, kind: str, name: str, offset: str) -> tuple[str, int]:
+        if kind == "0":
+            return "", 0
+        value = int(offset, 16)
+        if kind == "3":
+            return "", value
+        if value > MAX_OFFSET:
+            raise BadInputError(f"the offset {offset} is past the limit of 2^63 - 1")
+        return self.unescape(name), value
+
+    def _begin_record(self) -> Profile:
+        if not self.has_records:
+            self.has_records = True
+            self.profile.take_header(self.header)
+        return self.profile
+
+    def _add_header(self, words: list[str], line: str) -> None:
+        if words == ["boltedcollection"]:
+            self.header.bolted = True
+        elif words[0] == "no_lbr":
+            self.header.no_lbr = True
+            self.header.events = list(dict.fromkeys(self.header.events + words[1:]))
+        else:
+            raise BadInputError(self._explain(words, line))
+        if self.has_records:  # Files that were joined with `cat` repeat their headers.
+            self.profile.take_header(self.header)
+
+    def _explain(self, words: list[str], line: str) -> str:
+        if not self.has_records and words[0] in ("---", "header:", "%YAML"):
+            return "this is a YAML profile, which is not supported; write it as fdata instead"
+        if not self.has_records and line.startswith("PERFILE2"):
+            return "this is a perf.data file, not fdata; convert it with perf2bolt"
+        if self.header.no_lbr:
+            form = "KIND NAME HEX-OFFSET COUNT after no_lbr"
+        elif _SAMPLE.fullmatch(line):
+            return f"the sample {quoted(line)} needs a no_lbr line at the top of the file"
+        else:
+            form = "KIND NAME HEX-OFFSET KIND NAME HEX-OFFSET MISPREDICTED COUNT"
+        return f"expected {form}, found {quoted(line)}"
+
+
+def _format_lines(profile: Profile) -> Iterator[str]:
+    @cache
+    def code(name: str) -> str:
+        return f"1 {name.translate(_ESCAPES)}" if name else "0 [unknown]"
+
+    def data(name: str) -> str:
+        return f"4 {name.translate(_ESCAPES)}" if name else "3 [unknown]"
+
+    if profile.bolted:
+        yield "boltedcollection\n"
+    if profile.no_lbr:
+        yield " ".join(["no_lbr", *profile.events]) + "\n"
+        for (name, offset), count in sorted(profile.samples.items()):
+            yield f"{code(name)} {offset:x} {count}\n"
+    else:
+        for key in sorted(profile.branches):
+            name, offset, to_name, to_offset = key
+            count, missed = profile.branches[key]
+            yield f"{code(name)} {offset:x} {code(to_name)} {to_offset:x} {missed} {count}\n"
+    # LLVM drops whatever follows the memory lines.
+    for (name, offset, to_name, to_offset), count in sorted(profile.memory.items()):
+        yield f"{data(name)} {offset:x} {data(to_name)} {to_offset:x} {count}\n"

@@ -40,6 +40,7 @@ def read_perf_data(
     samples of all processes, in file order. `progress` gets the work done and its total; the
     total is 0 for a pipe.
     """
+    _keep_freed_memory()
     with open_perf_file(path) as file:
         spaces = AddressSpaces(file, target, ignore_build_id)
         tally = _Tally(target, spaces, basic_events, pid)
@@ -60,6 +61,15 @@ def read_perf_data(
     notes = [*_build_id_notes(file, target, spaces, ignore_build_id), *_sample_notes(tally)]
     recording.warnings = file.warnings + [f"{path}: {note}" for note in notes]
     return recording
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning each chunk's arrays to the kernel, only to fault them in again.
+
+    It raises its thresholds for that to the largest block freed so far, up to 32 MiB; see
+    M_MMAP_THRESHOLD in mallopt(3). The block is never touched. This saves a third of the time.
+    """
+    np.empty(30 << 20, np.uint8)
 
 
 def _chunks_after_their_mappings(
@@ -129,9 +139,9 @@ class _Tally:
             self._add_stacks(samples.event, samples.entries(chosen), depths, windows, columns)
 
     def _add_stacks(
-        self, event: Event, entries: Words, depths: Ints, windows: Words, columns: Ints
+        self, event: Event, entries: list[Words], depths: Ints, windows: Words, columns: Ints
     ) -> None:
-        sources, targets, flags = np.ascontiguousarray(entries.T)
+        sources, targets, flags = entries
         in_kernel = np.flatnonzero((sources | targets) >= USER_SPACE_END)
         if len(in_kernel):
             owners = np.searchsorted(depths.cumsum(), in_kernel, side="right")
@@ -144,7 +154,7 @@ class _Tally:
             windows = np.repeat(windows[:, :, columns], depths, axis=2)
         source_codes = encode(sources, windows)
         # A stack lists the newest entry first, so a trace ends at the source of the entry before.
-        ends = np.roll(source_codes, 1)
+        ends = np.append(NO_TRACE, source_codes[:-1])
         newest = (depths.cumsum() - depths)[depths > 0]
         ends[slice(None) if event.filters_branches else newest] = NO_TRACE
         self._branches.add(source_codes, encode(targets, windows), ends, flags.view(np.int64) & 1)

@@ -120,13 +120,15 @@ class BranchCounter:
             self._add_rows(sources, targets, ends, mispredicted)
             return
         lengths = ends - targets
-        has_length = ends > OUTSIDE
         longest = (1 << self._length_bits) - 1 - FIRST_LENGTH
-        odd = np.flatnonzero(has_length & (lengths.view(np.uint64) > longest))
+        odd = np.flatnonzero((lengths.view(np.uint64) > longest) & (ends > OUTSIDE))
+        lengths += FIRST_LENGTH
+        special = np.flatnonzero(ends <= OUTSIDE)
+        lengths[special] = ends[special] - NO_TRACE
         keys = sources << self._space.bits
         keys |= targets
         keys <<= self._length_bits
-        keys |= np.where(has_length, lengths + FIRST_LENGTH, ends - NO_TRACE)
+        keys |= lengths
         keys <<= 1
         keys |= mispredicted
         if len(odd):

@@ -88,7 +88,7 @@ class PerfFile:
         self._start = PIPE_HEADER_SIZE
         self._end: int | None = None
         self._incomplete = False
-        self._headers_read_to = 0
+        self._chunks_seen = 0
         if not is_pipe_format:
             self._read_header()
 
@@ -97,10 +97,10 @@ class PerfFile:
         if self.seekable:
             self._file.seek(self._start)
         stream = RecordStream(self.where, self._file, self._start, self._end)
-        for chunk in stream.chunks():
+        for number, chunk in enumerate(stream.chunks()):
             self.offset = stream.offset
-            if chunk.position >= self._headers_read_to:
-                self._headers_read_to = chunk.position + len(chunk.data)
+            if number == self._chunks_seen:
+                self._chunks_seen += 1
                 for record in chunk.records(HEADER_RECORDS):
                     self._read_header_record(record)
             yield chunk

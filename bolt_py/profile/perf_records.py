@@ -1,17 +1,19 @@
 """Cutting the record stream of a perf.data file into chunks, and undoing `perf record -z`.
 
-Finding where each record starts is the only work done in Python for every sample. All the rest
-is done by NumPy on a chunk at a time, which is sized to stay in the processor's cache.
+No work is done in Python for every sample. NumPy does it for a chunk at a time, which is sized to
+stay in the processor's cache.
 """
 
 import struct
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
+import numpy as np
 import zstandard
 
-from bolt_py.arrays import Ints, ints
+from bolt_py.arrays import Ints, joined
 from bolt_py.elf.reader import Reader
 from bolt_py.errors import BadInputError
 
@@ -59,8 +61,8 @@ class Chunk:
     """Whole records, uncompressed."""
 
     where: str
-    data: bytes
-    position: int  # The bytes in all earlier chunks.
+    data: bytes  # May go on after the last record.
+    position: int  # The size of the records in all earlier chunks.
     samples: Ints  # Offsets of the sample records.
     others: list[int]  # Offsets of the process records and header records.
 
@@ -70,6 +72,30 @@ class Chunk:
             if kind in kinds:
                 body = Reader(self.where, self.data, offset + RECORD_HEADER.size, offset + size)
                 yield Record(kind, misc, body, self.position + offset)
+
+
+class _SampleRuns:
+    """Finds runs of consecutive sample records, whatever their sizes, without visiting each.
+
+    Every word that looks like a sample's header is a candidate. If a candidate is a real record
+    and its size leads to the next candidate, that one is real too. A false one only ends a run.
+    """
+
+    def __init__(self, data: bytes, alignment: int) -> None:
+        words = np.frombuffer(data, "<u8", (len(data) - alignment) // 8, alignment)
+        index = np.flatnonzero(words.astype(np.uint32) == RECORD_SAMPLE)
+        starts = 8 * index + alignment
+        ends = starts + (words[index] >> 48).astype(np.int64)
+        whole = (ends >= starts + RECORD_HEADER.size) & (ends <= len(data))
+        self._starts, self._ends = starts[whole], ends[whole]
+        breaks = np.flatnonzero(self._ends[:-1] != self._starts[1:])
+        self._lasts: list[int] = [*breaks.tolist(), len(self._starts) - 1]
+
+    def run_from(self, start: int) -> tuple[Ints, int]:
+        """The offsets of the run that begins with the whole sample at `start`, and its end."""
+        first = int(self._starts.searchsorted(start))
+        last = self._lasts[bisect_left(self._lasts, first)]
+        return self._starts[first : last + 1], int(self._ends[last])
 
 
 class RecordStream:
@@ -95,8 +121,9 @@ class RecordStream:
         while block := self._read():
             data += block
             at = payload
+            runs: dict[int, _SampleRuns] = {}
             while at < len(data):
-                at, wrapper = self._collect(data, at)
+                at, wrapper = self._collect(data, at, runs)
                 if wrapper is None:
                     break
                 if not wrapper.body.left:
@@ -127,32 +154,36 @@ class RecordStream:
         self.offset += len(block)
         return block
 
-    def _collect(self, data: bytes, start: int) -> tuple[int, Record | None]:
+    def _collect(
+        self, data: bytes, start: int, runs: dict[int, _SampleRuns]
+    ) -> tuple[int, Record | None]:
         """Add plain records to the chunk, and return the offset of the first that is not one.
 
         That is a partial record, or else it is returned too: a wrapper, or a record with an
-        impossible size, which gets an empty body.
+        impossible size, which gets an empty body. `runs` is a cache for `data`, by alignment.
         """
-        unpack, add_sample = RECORD_HEADER.unpack_from, self._samples.append
         at, end, shift = start, len(data), self._size - start
         obstacle = None
-        while at + 8 <= end:
-            kind, misc, size = unpack(data, at)
+        while at + RECORD_HEADER.size <= end:
+            kind, misc, size = RECORD_HEADER.unpack_from(data, at)
             after = at + size
             if after > end:
                 break
-            if kind == RECORD_SAMPLE and size >= 8:
-                add_sample(at + shift)
-            elif size < 8 or kind in _WRAPPERS:
-                obstacle = Record(
-                    kind, misc, Reader(self.where, data, min(at + 8, after), after), 0
-                )
+            if size < RECORD_HEADER.size or kind in _WRAPPERS:
+                body = Reader(self.where, data, min(at + RECORD_HEADER.size, after), after)
+                obstacle = Record(kind, misc, body, self._position + self._size)
                 break
+            if kind == RECORD_SAMPLE:
+                if at % 8 not in runs:
+                    runs[at % 8] = _SampleRuns(data, at % 8)
+                offsets, after = runs[at % 8].run_from(at)
+                self._samples.append(offsets + shift)
             elif kind in _KEPT:
                 self._others.append(at + shift)
             at = after
         if at > start:
-            self._parts.append(data[start:at])
+            fills_chunk = not start and not self._size and at >= CHUNK_SIZE // 2
+            self._parts.append(data if fills_chunk and obstacle is None else data[start:at])
             self._size += at - start
         return at, obstacle
 
@@ -166,7 +197,7 @@ class RecordStream:
             while body.left and self._expanded < goal:
                 pieces.append(self._decompress(body.take(min(body.left, ZSTD_SLICE), "zstd data")))
             data = b"".join(pieces)
-            at, obstacle = self._collect(data, 0)
+            at, obstacle = self._collect(data, 0, {})
             if obstacle is not None:
                 raise BadInputError(f"{self.where}: a compressed record is damaged")
             self._expanded_rest = data[at:]
@@ -188,13 +219,13 @@ class RecordStream:
     def _begin_chunk(self) -> None:
         self._parts: list[bytes] = []
         self._size = 0
-        self._samples: list[int] = []
+        self._samples: list[Ints] = []
         self._others: list[int] = []
 
     def _finish_chunk(self) -> Chunk:
         where = f"{self.where}: records before {self.offset:#x}"
         data = b"".join(self._parts)
-        chunk = Chunk(where, data, self._position, ints(self._samples), self._others)
-        self._position += len(data)
+        chunk = Chunk(where, data, self._position, joined(self._samples), self._others)
+        self._position += self._size
         self._begin_chunk()
         return chunk

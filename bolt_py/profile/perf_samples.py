@@ -38,13 +38,15 @@ class Samples:
     depths: Ints  # The entries in each branch stack.
     stack_offsets: Ints
 
-    def entries(self, chosen: Bools) -> Words:
-        """The stacks of the chosen samples end to end, as rows of from, to and flags."""
-        starts = self.stack_offsets[chosen]
-        ends = starts + ENTRY_SIZE * self.depths[chosen]
-        data = self.data
-        stacks = b"".join([data[start:end] for start, end in zip(starts.tolist(), ends.tolist())])
-        return np.frombuffer(stacks, "<u8").reshape(-1, 3)
+    def entries(self, chosen: Bools) -> list[Words]:
+        """The from, to and flags words of the chosen samples' stacks, end to end."""
+        starts, depths = self.stack_offsets[chosen], self.depths[chosen]
+        # Gathering is several times faster from aligned words, which nearly all files have.
+        unit = 1 if (starts & 7).any() else 8
+        words = windows(self.data, "<u8")[::unit]
+        index = np.repeat((starts - ENTRY_SIZE * (depths.cumsum() - depths)) // unit, depths)
+        index += np.arange(0, len(index) * ENTRY_SIZE // unit, ENTRY_SIZE // unit)
+        return [words[at // unit :][index].view(np.uint64) for at in range(0, ENTRY_SIZE, 8)]
 
 
 def decode_samples(chunk: Chunk, offsets: Ints, events: Events) -> Iterator[Samples]:

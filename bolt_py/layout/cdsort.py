@@ -18,12 +18,14 @@ cheap.
 
 from collections.abc import Sequence
 from heapq import heapify, heappop, heappush
+from operator import itemgetter
 
 CACHE_ENTRIES = 16
 CACHE_ENTRY_SIZE = 2048
 MAX_CHAIN_FUNCTIONS = 128
 DISTANCE_POWER = 0.25
 FREQUENCY_SCALE = 0.25
+MAX_FAN = 4  # A call is scored if it is among this many heaviest of its caller or its callee.
 MIN_DISTANCE = 0.1  # Stands in for a distance of zero.
 STALE_TOLERANCE = 0.8  # A merge goes ahead if it gains this share of the next estimate.
 
@@ -38,10 +40,24 @@ def order_by_cdsort(
     """
     calls = [call for call in calls if call[0] != call[1] and call[2] > 0]
     layout = _Layout([size or 1 for size in sizes], counts, sum(call[2] for call in calls))
-    layout.merge_by_gain(calls)
+    layout.merge_by_gain(_select_calls(len(sizes), calls))
     chains = [chain for chain in layout.chains if chain.functions]
     chains.sort(key=lambda chain: (-chain.heat / chain.size, chain.functions[0]))
     return [function for chain in chains for function in chain.functions]
+
+
+def _select_calls(
+    num_functions: int, calls: Sequence[tuple[int, int, int, int]]
+) -> list[tuple[int, int, int, int]]:
+    """Drop the calls that are too minor at both ends to decide where either goes."""
+    num_out, num_in = [0] * num_functions, [0] * num_functions
+    selected = []
+    for call in sorted(calls, key=itemgetter(2), reverse=True):
+        num_out[call[0]] += 1
+        num_in[call[1]] += 1
+        if num_out[call[0]] <= MAX_FAN or num_in[call[1]] <= MAX_FAN:
+            selected.append(call)
+    return selected
 
 
 class _Chain:

@@ -12,9 +12,9 @@ of 60 for two of 40, and wins.
 The paper rescores every neighbour of a chain, at every cut, after every merge. This search does
 far less for nearly the same score:
 
-- An edge that outweighs its rivals becomes a fall-through at once. A later cut can undo that.
+- Edges become fall-throughs greedily, heaviest first, without scoring. A later cut can undo that.
 - A pair of chains waits in the heap under an estimate, and is scored when it reaches the top.
-- Only cuts that make a new fall-through are tried, and only if a bound says that they can win.
+- Only cuts that make a new fall-through are tried, and only if a rough score says they may win.
 - Negligible edges stay out of the search. They join whichever ends are free afterwards.
 """
 
@@ -31,8 +31,8 @@ BACKWARD_REACH = 640
 MAX_CHAIN_BLOCKS = 512  # Bounds the cost of one merge, so that time is linear in the blocks.
 MAX_DENSITY_RATIO = 100  # Keeps lukewarm code out of a hot loop's cache lines.
 NEGLIGIBLE_SHARE = 1e-4  # The lightest edges, up to this share of all counts, are not searched.
-MAX_FAN = 6  # An edge is searched if it is among this many heaviest at one of its two ends.
-DOMINANCE = 1.0  # An edge needs this multiple of its two best rivals to skip the search.
+MAX_FAN = 4  # An edge is searched if it is among this many heaviest at one of its two ends.
+JUMP_ALLOWANCE = 1.5  # The most that a cut's jumps are taken to gain, in jumps between the chains.
 STALE_TOLERANCE = 0.8  # A merge goes ahead if it gains this share of the next estimate.
 _EPSILON = 1e-9  # Scores that differ by less than this share are tied.
 
@@ -72,7 +72,7 @@ def order_blocks(
 
     pinned = 0 if keep_first else -1
     searched = _select_edges(len(sizes), weighed)
-    layout = _Layout(sizes, counts, _link_dominant_edges(len(sizes), searched, pinned), pinned)
+    layout = _Layout(sizes, counts, _link_greedily(len(sizes), searched, pinned), pinned)
     layout.merge_by_gain(searched)
     order = layout.concatenate(weighed)
     is_better = _score(order, sizes, weighed) > _score(original, sizes, weighed) * (1 + _EPSILON)
@@ -138,23 +138,16 @@ def _select_edges(num_blocks: int, edges: list[_Edge]) -> list[_Edge]:
     return selected
 
 
-def _link_dominant_edges(num_blocks: int, edges: list[_Edge], pinned: int) -> list[list[int]]:
-    """Form the first chains from edges that beat the best other uses of both their ends."""
-    rival_out, rival_in = [0.0] * num_blocks, [0.0] * num_blocks
-    rivals = []
-    for source, target, fall, _ in reversed(edges):
-        rivals.append(rival_out[source] + rival_in[target])
-        if target != pinned:
-            rival_out[source] = rival_in[target] = fall
-
+def _link_greedily(num_blocks: int, edges: list[_Edge], pinned: int) -> list[list[int]]:
+    """Form the first chains: each edge in turn becomes a fall-through if its ends are free."""
     paths = _Paths(num_blocks)
-    is_out_open, is_in_open = [True] * num_blocks, [True] * num_blocks
-    for (source, target, fall, _), rival in zip(edges, reversed(rivals)):
-        if is_out_open[source] and is_in_open[target] and target != pinned:
-            # An edge that fails the test still keeps lighter ones from taking its ends.
-            is_out_open[source] = is_in_open[target] = False
-            if fall >= DOMINANCE * rival:
-                paths.link(source, target)
+    is_out_free, is_in_free = [True] * num_blocks, [True] * num_blocks
+    for source, target, _, _ in edges:
+        if is_out_free[source] and is_in_free[target] and target != pinned:
+            # An edge that closes a loop cannot be linked, but it keeps lighter edges off the
+            # loop's ends, so that the search can still rotate the loop.
+            is_out_free[source] = is_in_free[target] = False
+            paths.link(source, target)
     return [
         path[first : first + MAX_CHAIN_BLOCKS]
         for path in paths.collect()
@@ -331,8 +324,8 @@ class _Layout:
                 closing = fall_of((x.blocks[-1], x_head), 0.0)
                 ways.append((rotation, closing + (into_y if rotation == _X2_X1_Y else out_of_y)))
             for way, won in ways:
-                # The fall-throughs that change, with every jump between the chains at its best.
-                if (won - lost) * (1 - JUMP_WEIGHT) + all_jumps * 1.5 > to_beat:
+                # Skip the exact score if the fall-throughs lose more than jumps could make up.
+                if (won - lost) * (1 - JUMP_WEIGHT) + all_jumps * JUMP_ALLOWANCE > to_beat:
                     gain = self._score_cut(x, y, cut, way, edges)
                     if gain > to_beat:
                         best, to_beat = (gain, x, y, cut, way), gain + margin

@@ -105,11 +105,12 @@ REFUSED = {
         for line in (
             b"6 f 0 1 f 0 0 1",
             b"1 f 0x1 1 f 0 0 1",
-            b"1 f 0 1 f 0 0 -1",
-            b"1 f 0 1 f 0 0 1_0",
+            b"1 main 0 1 main 0 0 -1\n",
+            b"1 main 0 1 main 0 0 1_0\n",
+            b"1 main 0 1 main 0  1\n",
             b"1 f 0 1 f 0 0",
             b"1  0 1 f 0 0 1",
-            b"1 f 0 1 f 0 0 " + b"9" * 5000,
+            b"1 main 0 1 main 0 0 " + b"9" * 5000 + b"\n",
         )
     ],
 }

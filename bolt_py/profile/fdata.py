@@ -13,11 +13,12 @@ from bolt_py.profile.model import Profile
 
 MAX_LINE_LENGTH = 1 << 20
 MAX_OFFSET = 2**63 - 1
+MAX_DIGITS = 20
 QUOTED_LENGTH = 60
 
 _NAME = r"(?=[^ \t\n])([^ \t\n\\]*(?:\\.[^ \t\n\\]*)*)"
 _OFFSET = r"([0-9a-fA-F]{1,16})"
-_COUNT = r"([0-9]{1,20})"
+_COUNT = rf"([0-9]{{1,{MAX_DIGITS}}})"
 _CODE = ("([012])", _NAME, _OFFSET)
 _DATA = ("([345])", _NAME, _OFFSET)
 
@@ -80,7 +81,9 @@ class _Parser:
         self.profile = profile
         self.header = Profile()
         self.has_records = False
-        self.unescape = cache(partial(_ESCAPE.sub, r"\1"))  # Equal names also share one string.
+        # The values of the fields that have passed a pattern. Equal names share one string.
+        self._names: dict[str, str] = {}
+        self._offsets: dict[str, int] = {}
 
     def add_line(self, line: str) -> None:
         if self.header.no_lbr:
@@ -88,6 +91,8 @@ class _Parser:
                 kind, name, offset, count = match.groups()
                 self._begin_record().add_sample(self._place(kind, name, offset), int(count))
                 return
+        elif self._add_familiar_branch(line):
+            return
         elif match := _BRANCH.fullmatch(line):
             kind, name, offset, to_kind, to_name, to_offset, mispredicted, count = match.groups()
             key = self._place(kind, name, offset) + self._place(to_kind, to_name, to_offset)
@@ -100,6 +105,22 @@ class _Parser:
         elif words := line.split():
             self._add_header(words, line)
 
+    def _add_familiar_branch(self, line: str) -> bool:
+        """A shortcut for the usual line: single spaces, and names and offsets seen before."""
+        names, offsets = self._names, self._offsets
+        try:
+            kind, name, offset, to_kind, to_name, to_offset, missed, count = line[:-1].split(" ")
+            key = names[name], offsets[offset], names[to_name], offsets[to_offset]
+        except (ValueError, KeyError):
+            return False
+        digits = missed + count
+        if not (kind == to_kind == "1" and line[-1] == "\n" and missed and count):
+            return False
+        if not (len(digits) <= MAX_DIGITS and digits.isascii() and digits.isdigit()):
+            return False
+        self.profile.add_branch(key, int(count), int(missed))
+        return True
+
     def _place(self, kind: str, name: str, offset: str) -> tuple[str, int]:
         if kind == "0":
             return "", 0
@@ -108,7 +129,10 @@ class _Parser:
             return "", value
         if value > MAX_OFFSET:
             raise BadInputError(f"the offset {offset} is past the limit of 2^63 - 1")
-        return self.unescape(name), value
+        self._offsets[offset] = value
+        if name not in self._names:
+            self._names[name] = _ESCAPE.sub(r"\1", name)
+        return self._names[name], value
 
     def _begin_record(self) -> Profile:
         if not self.has_records:

@@ -21,7 +21,7 @@ CHUNK_SIZE = 1 << 20
 # zstd expands at most 32768-fold, so a slice of this size gives at most 16 MiB.
 ZSTD_SLICE = 512
 MAX_ZSTD_WINDOW = 1 << 27  # Of the highest compression level.
-MAX_EXPANSION = 1000  # Real recordings expand 5- to 50-fold.
+MAX_EXPANSION = 1000
 EXPANSION_ALLOWANCE = 1 << 25
 
 RECORD_MMAP = 1

@@ -34,6 +34,15 @@ def find_range(starts: Ints, ends: Ints, values: Ints) -> Ints:
     return np.where((index >= 0) & (values < ends[index]), index, -1)
 
 
+def between(keys: Ints, start: int, end: int) -> list[int]:
+    """Those of the sorted `keys` from `start` up to, but not including, `end`."""
+    low = keys.searchsorted(start)
+    if low == len(keys) or keys[low] >= end:
+        return []
+    found: list[int] = keys[low : keys.searchsorted(end)].tolist()
+    return found
+
+
 def windows(data: bytes | bytearray, dtype: str) -> NDArray[np.integer]:
     """A view whose element i is the integer that starts at byte i."""
     count = max(0, len(data) - np.dtype(dtype).itemsize + 1)

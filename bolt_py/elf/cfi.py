@@ -1,0 +1,172 @@
+"""Call frame instructions: from a program to its rows, and from two rows to a program.
+
+A row says how to find the caller's frame at one address. A register's rule is kept as the
+bytes of the instruction that sets it, so rules compare and re-encode without interpretation.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from bolt_py.elf.eh_frame import EhFrame, Fde
+from bolt_py.elf.pointers import sleb, uleb
+from bolt_py.elf.reader import Reader
+
+RSP, RETURN_ADDRESS = 7, 16
+FACTORS = (1, -8, RETURN_ADDRESS)
+MAX_REGISTER = 255
+BREG_RIP = 0x70 + RETURN_ADDRESS
+
+ADVANCE_LOC, OFFSET, RESTORE = 0x40, 0x80, 0xC0
+NOP, ADVANCE_LOC1, ADVANCE_LOC2, ADVANCE_LOC4, OFFSET_EXTENDED = 0x00, 0x02, 0x03, 0x04, 0x05
+RESTORE_EXTENDED, UNDEFINED, SAME_VALUE, REGISTER = 0x06, 0x07, 0x08, 0x09
+REMEMBER_STATE, RESTORE_STATE, DEF_CFA, DEF_CFA_REGISTER = 0x0A, 0x0B, 0x0C, 0x0D
+DEF_CFA_OFFSET, DEF_CFA_EXPRESSION, EXPRESSION, OFFSET_EXTENDED_SF = 0x0E, 0x0F, 0x10, 0x11
+DEF_CFA_SF, DEF_CFA_OFFSET_SF, VAL_OFFSET, VAL_OFFSET_SF = 0x12, 0x13, 0x14, 0x15
+VAL_EXPRESSION, GNU_ARGS_SIZE = 0x16, 0x2E
+ADVANCE_SIZES = {ADVANCE_LOC1: 1, ADVANCE_LOC2: 2, ADVANCE_LOC4: 4}
+
+
+class Row(NamedTuple):
+    cfa_register: int = -1
+    cfa_offset: int = 0
+    cfa_expression: bytes = b""  # The whole instruction; overrides register and offset.
+    rules: tuple[tuple[int, bytes], ...] = ()
+    args_size: int = 0
+
+
+ENTRY_PROGRAM = bytes([DEF_CFA, RSP, 8, OFFSET | RETURN_ADDRESS, 1])
+ENTRY_ROW = Row(RSP, 8, rules=((RETURN_ADDRESS, ENTRY_PROGRAM[3:]),))
+
+
+def read_rows(frame: EhFrame, fde: Fde) -> list[tuple[int, Row]]:
+    """Each address at which the row changes, with the row from there on."""
+    prologue, program = frame.reader(fde.cie.program), frame.reader(fde.program)
+    if fde.cie.factors != FACTORS:
+        raise prologue.error(f"a CIE with the unusual factors {fde.cie.factors}")
+    initial = ENTRY_ROW
+    if frame.data[prologue.offset : prologue.end].rstrip(b"\0") != ENTRY_PROGRAM:
+        initial = _run(prologue, Row(), 0)[-1][1]
+    rows = [entry for entry in _run(program, initial, fde.start) if entry[0] < fde.end]
+    for _, row in rows:
+        if row.cfa_register < 0 and not row.cfa_expression:
+            raise program.error("a row without a frame address")
+        if not any(register == RETURN_ADDRESS for register, _ in row.rules):
+            raise program.error("a row without a return address")
+    return rows
+
+
+def starts_inside_frame(frame: EhFrame, fde: Fde) -> bool:
+    """Whether the first row differs from the CIE's, as in code that is jumped to, not called."""
+    first = frame.data[fde.program[0] : fde.program[1]][:1]
+    return bool(first) and first[0] & 0xC0 != ADVANCE_LOC and first[0] > ADVANCE_LOC4
+
+
+def _run(program: Reader, initial: Row, address: int) -> list[tuple[int, Row]]:
+    rows, row, remembered = [], initial, []
+    while program.offset < program.end:
+        start = program.offset
+        code = program.byte("an instruction")
+        if code & 0xC0 == ADVANCE_LOC or code in ADVANCE_SIZES:
+            step = code & 0x3F if code & 0xC0 else program.integer(ADVANCE_SIZES[code], "a step")
+            if step:
+                rows.append((address, row))
+                address += step
+        elif code == DEF_CFA_OFFSET:
+            row = Row(row[0], program.uleb("an offset"), *row[2:])
+        elif code & 0xC0 == OFFSET:
+            program.uleb("an offset")
+            row = _with_rule(row, code & 0x3F, program.data[start : program.offset])
+        elif code == REMEMBER_STATE:
+            remembered.append(row)
+        elif code == RESTORE_STATE:
+            if not remembered:
+                raise program.error("restore_state without remember_state")
+            row = remembered.pop()._replace(args_size=row.args_size)
+        elif code != NOP:
+            row = _run_rare(program, code, row, initial)
+    rows.append((address, row))
+    return rows
+
+
+def _run_rare(program: Reader, code: int, row: Row, initial: Row) -> Row:
+    start = program.offset - 1
+    if code == GNU_ARGS_SIZE:
+        return row._replace(args_size=program.uleb("a size"))
+    if code == DEF_CFA_OFFSET_SF:
+        return row._replace(cfa_offset=-8 * program.sleb("an offset"))
+    if code == DEF_CFA_EXPRESSION:
+        _skip_expression(program)
+        return row._replace(cfa_expression=program.data[start : program.offset])
+    register = code & 0x3F if code & 0xC0 else program.uleb("a register")
+    if register > MAX_REGISTER:
+        raise program.error(f"the unknown register {register}")
+    if code & 0xC0 == RESTORE or code == RESTORE_EXTENDED:
+        return _with_rule(row, register, dict(initial.rules).get(register, b""))
+    if code in (DEF_CFA, DEF_CFA_SF, DEF_CFA_REGISTER):
+        offset = row.cfa_offset
+        if code != DEF_CFA_REGISTER:
+            offset = (
+                program.uleb("an offset") if code == DEF_CFA else -8 * program.sleb("an offset")
+            )
+        return Row(register, offset, b"", row.rules, row.args_size)
+    if code in (EXPRESSION, VAL_EXPRESSION):
+        _skip_expression(program)
+    elif code in (OFFSET_EXTENDED, REGISTER, OFFSET_EXTENDED_SF, VAL_OFFSET, VAL_OFFSET_SF):
+        program.uleb("an operand")
+    elif code not in (UNDEFINED, SAME_VALUE):
+        raise program.error(f"the unsupported call frame instruction {code:#x}")
+    return _with_rule(row, register, program.data[start : program.offset])
+
+
+def _skip_expression(program: Reader) -> None:
+    """An expression that reads %rip would mean something else in a copy.
+
+    Operations are told from operands only as far as compilers and assemblers use them.
+    """
+    expression = program.sub(program.uleb("an expression's size"), "an expression")
+    while expression.left:
+        code = expression.byte("an operation")
+        if code in (BREG_RIP, 0x92, 0x03):  # Also DW_OP_bregx and DW_OP_addr.
+            raise expression.error("an expression that depends on the code's address")
+        if 0x70 <= code < 0x90 or code in (0x10, 0x11, 0x23):  # breg, constu, consts, plus_uconst
+            expression.uleb("an operand")
+        elif 0x08 <= code <= 0x0F:  # const1u to const8s
+            expression.skip(1 << (code - 0x08) // 2, "an operand")
+
+
+@lru_cache(maxsize=1 << 14)
+def _with_rule(row: Row, register: int, rule: bytes) -> Row:
+    rules = [entry for entry in row.rules if entry[0] != register]
+    return row._replace(rules=tuple(sorted([*rules, (register, rule)] if rule else rules)))
+
+
+def advance(step: int) -> bytes:
+    if step < 0x40:
+        return bytes([ADVANCE_LOC | step]) if step else b""
+    code = next(code for code, size in ADVANCE_SIZES.items() if step < 1 << 8 * size)
+    return bytes([code]) + step.to_bytes(ADVANCE_SIZES[code], "little")
+
+
+@lru_cache(maxsize=1 << 14)
+def transition(old: Row, new: Row) -> bytes:
+    """The instructions that turn one row into another, under a CIE that sets ENTRY_ROW."""
+    program = b""
+    if new.cfa_expression:
+        program += new.cfa_expression if new.cfa_expression != old.cfa_expression else b""
+    elif old[:3] != new[:3]:
+        if new.cfa_offset < 0:
+            program += bytes([DEF_CFA_SF]) + uleb(new.cfa_register) + sleb(new.cfa_offset // -8)
+        elif old.cfa_expression or old.cfa_register != new.cfa_register:
+            program += bytes([DEF_CFA]) + uleb(new.cfa_register) + uleb(new.cfa_offset)
+        else:
+            program += bytes([DEF_CFA_OFFSET]) + uleb(new.cfa_offset)
+    before, after = dict(old.rules), dict(new.rules)
+    for register in sorted(before.keys() - after.keys()):
+        short = register < 0x40
+        program += (
+            bytes([RESTORE | register]) if short else bytes([RESTORE_EXTENDED]) + uleb(register)
+        )
+    program += b"".join(rule for register, rule in new.rules if before.get(register) != rule)
+    if old.args_size != new.args_size:
+        program += bytes([GNU_ARGS_SIZE]) + uleb(new.args_size)
+    return program

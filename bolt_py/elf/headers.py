@@ -1,0 +1,160 @@
+"""The file header and the two header tables, kept as they are so they can be written back."""
+
+import struct
+from dataclasses import astuple, dataclass
+from typing import NamedTuple
+
+from bolt_py.elf import constants as c
+from bolt_py.elf.reader import Reader
+from bolt_py.errors import BadInputError, UnsupportedError
+
+FILE_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
+SEGMENT_HEADER = struct.Struct("<IIQQQQQQ")
+SECTION_HEADER = struct.Struct("<IIQQQQIIQQ")
+MAX_ADDRESS = 1 << 47
+MAX_SEGMENTS = 1000
+MAX_SECTIONS = 65000
+MACHINES = {3: "32-bit x86", 8: "MIPS", 21: "PowerPC", 22: "s390", 40: "ARM", 183: "AArch64"}
+MACHINES |= {243: "RISC-V", 258: "LoongArch"}
+
+
+class FileHeader(NamedTuple):
+    ident: bytes
+    type: int
+    machine: int
+    version: int
+    entry: int
+    segment_table: int
+    section_table: int
+    flags: int
+    size: int
+    segment_entry_size: int
+    segment_count: int
+    section_entry_size: int
+    section_count: int
+    names_index: int
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    type: int
+    flags: int
+    offset: int
+    address: int
+    physical_address: int
+    file_size: int
+    memory_size: int
+    alignment: int
+
+    def pack(self) -> bytes:
+        return SEGMENT_HEADER.pack(*astuple(self))
+
+
+@dataclass(frozen=True, slots=True)
+class Section:
+    name: str
+    type: int
+    flags: int = 0
+    address: int = 0
+    offset: int = 0
+    size: int = 0
+    link: int = 0
+    info: int = 0
+    alignment: int = 1
+    entry_size: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.address + self.size
+
+    @property
+    def file_size(self) -> int:
+        return 0 if self.type in (c.SHT_NOBITS, c.SHT_NULL) else self.size
+
+    @property
+    def is_loaded(self) -> bool:
+        """Whether the loader maps bytes of the file for it."""
+        return bool(self.flags & c.SHF_ALLOC and self.file_size)
+
+    @property
+    def is_code(self) -> bool:
+        return self.is_loaded and bool(self.flags & c.SHF_EXECINSTR)
+
+    def pack(self, name_offset: int) -> bytes:
+        return SECTION_HEADER.pack(name_offset, *astuple(self)[1:])
+
+
+def text(name: bytes) -> str:
+    return name.decode(errors="surrogateescape")
+
+
+def raw(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
+
+
+def read_file_header(file: Reader) -> FileHeader:
+    if not file.data:
+        raise BadInputError(f"{file.where}: the file is empty")
+    if not file.data.startswith(b"\x7fELF"):
+        raise BadInputError(f"{file.where}: not an ELF file")
+    header = FileHeader._make(file.unpack(FILE_HEADER, "the ELF header"))
+    if header.machine != c.EM_X86_64 or header.ident[4:6] != b"\2\1":
+        number = int.from_bytes(file.data[18:20], "big" if header.ident[5] == 2 else "little")
+        machine = MACHINES.get(number, f"ELF machine {number}, class {header.ident[4]}")
+        raise UnsupportedError(f"{file.where}: built for {machine}; only x86-64 is supported")
+    if header.type not in (c.ET_EXEC, c.ET_DYN):
+        kind = {1: "an object file", 4: "a core dump"}.get(header.type, f"ELF type {header.type}")
+        raise UnsupportedError(f"{file.where}: {kind}, not an executable or a shared library")
+    return header
+
+
+def read_segments(file: Reader, header: FileHeader) -> list[Segment]:
+    count, size = header.segment_count, header.segment_entry_size
+    if size != SEGMENT_HEADER.size or not 0 < count <= MAX_SEGMENTS:
+        raise file.error(f"{count} program headers of {size} bytes (limit: {MAX_SEGMENTS} of 56)")
+    table = file.at(header.segment_table, "the program header table")
+    segments = [Segment(*table.unpack(SEGMENT_HEADER, "a program header")) for _ in range(count)]
+    reached = 0
+    for index, segment in enumerate(segments):
+        what = f"segment {index}"
+        if segment.file_size:
+            file.at(segment.offset, what).skip(segment.file_size, what)
+        if segment.address + segment.memory_size > MAX_ADDRESS or segment.offset > MAX_ADDRESS:
+            raise BadInputError(f"{file.where}: {what} at {segment.address:#x} is out of range")
+        if segment.type != c.PT_LOAD:
+            continue
+        if (
+            segment.address < reached
+            or segment.file_size > segment.memory_size
+            or (segment.address - segment.offset) % c.PAGE_SIZE
+        ):
+            raise BadInputError(f"{file.where}: {what} at {segment.address:#x} cannot be loaded")
+        reached = segment.address + segment.memory_size
+    if not reached:
+        raise BadInputError(f"{file.where}: no loadable segment")
+    return segments
+
+
+def read_sections(file: Reader, header: FileHeader) -> list[Section]:
+    count, size = header.section_count, header.section_entry_size
+    if not header.section_table:
+        return []
+    if size != SECTION_HEADER.size or not 0 < count <= MAX_SECTIONS:
+        raise file.error(f"{count} section headers of {size} bytes (limit: {MAX_SECTIONS} of 64)")
+    table = file.at(header.section_table, "the section header table")
+    rows = [table.unpack(SECTION_HEADER, "a section header") for _ in range(count)]
+    if not 0 < header.names_index < count or rows[header.names_index][1] != c.SHT_STRTAB:
+        raise file.error(f"section {header.names_index} does not hold the section names")
+    offset, size = rows[header.names_index][4:6]
+    what = "the section names"
+    names = Reader.over(f"{file.where}: .shstrtab", file.at(offset, what).take(size, what))
+    sections = [Section(text(names.at(r[0], "a name").string("a name")), *r[1:]) for r in rows]
+    for section in sections:
+        what = f"section {section.name!r}"
+        if section.file_size:
+            file.at(section.offset, what).skip(section.size, what)
+        if max(section.end, section.offset, section.alignment) > MAX_ADDRESS:
+            raise BadInputError(f"{file.where}: {what} at {section.address:#x} is out of range")
+    if sum(section.file_size for section in sections) > len(file.data):
+        raise BadInputError(f"{file.where}: its sections overlap")
+    return sections

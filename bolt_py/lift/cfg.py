@@ -1,0 +1,179 @@
+"""Lifting functions: decoding, the reasons to leave one alone, and basic blocks."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+
+from bolt_py.arrays import between
+from bolt_py.lift.function import Block, Doubt, Function
+from bolt_py.lift.jump_tables import resolve_jumps
+from bolt_py.lift.program import Program
+from bolt_py.lift.unwind import read_unwind
+from bolt_py.x86 import decode as x86
+
+DATA_IN_CODE = "data or unknown instructions inside its code"
+# A comparison with the stack limit at %fs:0x70. __morestack then resumes one byte after its call.
+SPLIT_STACK = re.compile(
+    rb"(?:\xf3\x0f\x1e\xfa)?(?:\x4c\x8d.{3,6})?\x64[\x48\x4c]\x3b.\x25\x70\0\0\0", re.S
+)
+# The no-ops of -fpatchable-function-entry and -mnop-mcount, and XRay's jump over its own.
+PATCH_ROOM = re.compile(
+    rb"(?:\xf3\x0f\x1e\xfa)?(?:\x90{5}|\x0f\x1f\x44\0[\0\x08]|\xeb\x09\x66\x0f\x1f)"
+)
+# A callee that pops its return address, or loads it and returns.
+PC_THUNK = re.compile(rb"\x41?[\x58-\x5f]|[\x48\x4c]\x8b[\x04\x0c\x14\x1c\x24\x2c\x34\x3c]\x24\xc3")
+
+
+def lift_functions(
+    program: Program, indices: list[int], seen_targets: Mapping[int, Iterable[int]] | None = None
+) -> Iterator[tuple[int, Function | Doubt]]:
+    """Lift each function, given by its first region. A profile may add `seen_targets` for it."""
+    families = [program.parts_of(index) for index in indices]
+    read = program.binary.read
+    pieces = [(p.start, read(p.start, p.end - p.start)) for parts in families for p in parts]
+    code, firsts, decoded = x86.decode(pieces)
+    done = 0
+    for index, parts in zip(indices, families):
+        low, done = done, done + len(parts)
+        try:
+            for part, size in zip(parts, decoded[low:done]):
+                if part.problem:
+                    raise Doubt(part.problem)
+                if size < part.end - part.start:
+                    raise Doubt(f"{DATA_IN_CODE} (at {part.start + size:#x})")
+            own = code[firsts[low] : firsts[done]]
+            yield index, _lift(program, index, own, (seen_targets or {}).get(index, ()))
+        except Doubt as doubt:
+            yield index, doubt
+
+
+def _lift(program: Program, index: int, code: x86.Instructions, seen: Iterable[int]) -> Function:
+    parts, addresses = program.parts_of(index), code.address.tolist()
+    positions = dict(zip(addresses, range(len(addresses))))
+    kinds, targets = code.kind.tolist(), code.target.tolist()
+    unwind = read_unwind(program, parts)
+    function = Function(index, parts, code, addresses, kinds, targets, positions, unwind)
+    leaders, indirect = _follow_branches(program, function)
+    if unwind:
+        pads = {site.landing_pad for site in unwind.sites}
+        function.landing_pads = {pad for pad in pads if function.contains(pad)}
+        if stray := function.landing_pads - positions.keys():
+            raise Doubt(f"bad LSDA (the landing pad {min(stray):#x} is inside an instruction)")
+    labels = resolve_jumps(program, function, indirect) if indirect else set()
+    _check_inner_uses(program, function, labels)
+    entered = [between(program.branch_targets, part.start, part.end) for part in parts]
+    for group in (function.landing_pads, labels, seen, *entered):
+        leaders.update(positions[address] for address in group if address in positions)
+    if any(jump.unresolved for jump in function.jumps.values()):
+        leaders.update(_skip_padding(kinds, leader) for leader in list(leaders))
+    _form_blocks(program, function, sorted(leaders))
+    if any(jump.unresolved for jump in function.jumps.values()):
+        _link_orphans(function)
+    return function
+
+
+def _skip_padding(kinds: list[int], row: int) -> int:
+    while kinds[row] == x86.NOP and row + 1 < len(kinds):
+        row += 1
+    return row
+
+
+def _follow_branches(program: Program, function: Function) -> tuple[set[int], list[int]]:
+    """The indices at which direct control flow starts a block, and those of indirect jumps."""
+    kinds, targets, positions = function.kinds, function.targets, function.positions
+    leaders, indirect = {positions[part.start] for part in function.parts}, []
+    for row in np.flatnonzero(function.code.kind > x86.NOP).tolist():
+        kind, target = kinds[row], targets[row]
+        if kind in (x86.JCC, x86.JMP):
+            if target in positions:
+                leaders.add(positions[target])
+            elif function.contains(target):
+                raise Doubt(f"a jump lands inside an instruction (at {target:#x})")
+        elif kind in (x86.CALL, x86.INDIRECT_CALL):
+            function.calls.append(row)
+            if kind == x86.CALL:
+                _check_call(program, function, row)
+            continue
+        elif kind == x86.INDIRECT_JMP:
+            indirect.append(row)
+        elif kind == x86.RIGID:
+            raise Doubt(f"an instruction that cannot be moved (at {function.addresses[row]:#x})")
+        elif kind == x86.XBEGIN:
+            continue
+        leaders.add(row + 1)
+    leaders.discard(len(kinds))
+    return leaders, indirect
+
+
+def _check_call(program: Program, function: Function, row: int) -> None:
+    target = function.targets[row]
+    offset = program.binary.offset_of(target)
+    if (target != function.start and function.contains(target)) or (
+        offset is not None and PC_THUNK.match(program.binary.data, offset)
+    ):
+        raise Doubt(f"a call that yields the code's own address (at {function.addresses[row]:#x})")
+
+
+def _check_inner_uses(program: Program, function: Function, labels: set[int]) -> None:
+    """A copy is wrong for a program that patches its code, or looks up where it is running."""
+    binary, kinds, positions = program.binary, function.kinds, function.positions
+    offset = binary.offset_of(function.start) or 0
+    if SPLIT_STACK.match(binary.data, offset):
+        raise Doubt("it uses split stacks")
+    if PATCH_ROOM.match(binary.data, offset):
+        raise Doubt("it starts with room for a patch at run time")
+    ends_well = kinds[-1] > x86.NOP or binary.read(function.parts[0].end - 2, 2) == x86.UD2
+    if not function.unwind and not ends_well:
+        raise Doubt("it has no FDE and does not end like code")
+    for part in function.parts:
+        inner = part.start + (part.start == function.start), part.end
+        for address in between(program.pointers.registered, *inner):
+            if address in positions:
+                raise Doubt(f"a special section lists an address inside it (at {address:#x})")
+        for address in between(program.pointers.held, *inner):
+            if address not in positions:
+                continue
+            after_call = kinds[positions[address] - 1] in (x86.CALL, x86.INDIRECT_CALL)
+            if not function.jumps or (after_call and address not in labels):
+                raise Doubt(f"data holds an address inside it (at {address:#x})")
+    code = function.code
+    for row in np.flatnonzero((code.field > 0) & (code.kind == x86.PLAIN)).tolist():
+        target = function.targets[row]
+        if target != function.start and function.contains(target):
+            if code.opcode[row] != x86.LEA:
+                raise Doubt(f"{DATA_IN_CODE} (at {target:#x})")
+            if not function.jumps:
+                raise Doubt(f"it takes an address inside itself (at {target:#x})")
+
+
+def _form_blocks(program: Program, function: Function, leaders: list[int]) -> None:
+    addresses, kinds, targets = function.addresses, function.kinds, function.targets
+    stops = [*leaders[1:], len(addresses)]
+    lasts = np.array(stops) - 1
+    ends = (function.code.address[lasts] + function.code.size[lasts]).tolist()
+    conditions, probes = function.code.opcode[lasts].tolist(), program.probe_sites
+    for first, stop, end, condition in zip(leaders, stops, ends, conditions):
+        row, body_end = stop - 1, end
+        kind, last, target = kinds[row], addresses[row], targets[row]
+        if kind in (x86.JCC, x86.JMP):
+            body_end = last
+        elif kind < x86.JCC:
+            kind = x86.PLAIN
+            while row >= first and kinds[row] == x86.NOP and addresses[row] not in probes:
+                body_end = addresses[row]
+                row -= 1
+        function.block_at[addresses[first]] = len(function.blocks)
+        block = Block(addresses[first], end, body_end, last, kind, condition, target, first, stop)
+        function.blocks.append(block)
+
+
+def _link_orphans(function: Function) -> None:
+    """A block that nothing else leads to is a likely target of an unresolved jump."""
+    blocks = function.blocks
+    padding = {n for n, b in enumerate(blocks) if b.exit == x86.PLAIN and b.body_end == b.start}
+    reached = {target for source, target in function.edges() if source not in padding} | {0}
+    orphans = {b.start for n, b in enumerate(blocks) if n not in reached} - function.landing_pads
+    for jump in function.jumps.values():
+        if jump.unresolved:
+            jump.targets = sorted({*jump.targets, *orphans})

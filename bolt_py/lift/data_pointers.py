@@ -1,0 +1,108 @@
+"""Addresses of code that are stored in data."""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from bolt_py.arrays import Bools, Ints, find, find_range, ints, joined, windows
+from bolt_py.elf import constants as c
+from bolt_py.elf.binary import Binary
+from bolt_py.elf.headers import Section
+from bolt_py.elf.relocations import DynamicRelocations, StaticRelocations
+from bolt_py.elf.symbols import SymbolTable
+
+# Sections that hold no pointer which the program itself would follow.
+METADATA = (".eh_frame", ".gcc_except_table", ".sframe", ".interp")
+# What compilers fill with ordinary variables. Any other section may be a table of code sites.
+ORDINARY = (".rodata", ".lrodata", ".data", ".ldata", ".tdata", ".got", ".ctors", ".dtors")
+ARRAY_TYPES = (c.SHT_INIT_ARRAY, c.SHT_FINI_ARRAY, c.SHT_PREINIT_ARRAY)
+
+
+@dataclass(frozen=True)
+class Words:
+    """64-bit words that hold, or happen to equal, an address in code. Sorted by target."""
+
+    place: Ints
+    target: Ints
+    offset: Ints  # Where the file keeps the value; -1 if it comes from a symbol.
+    proven: Ints  # 1 if a relocation says that it is an address.
+
+    def __getitem__(self, index: Bools | Ints | slice) -> "Words":
+        return Words(*(getattr(self, column.name)[index] for column in fields(self)))
+
+    def between(self, start: int, end: int) -> "Words":
+        return self[slice(*np.searchsorted(self.target, (start, end)))]
+
+
+@dataclass(frozen=True)
+class DataPointers:
+    words: Words
+    distances: Ints  # Targets of 32-bit words read as distances from their own place.
+    held: Ints  # Targets that the program very likely does hold, sorted.
+    registered: Ints  # Targets listed in special sections, as for rseq or static keys. Sorted.
+
+
+def find_data_pointers(
+    binary: Binary, symbols: SymbolTable, dynamic: DynamicRelocations, static: StaticRelocations
+) -> DataPointers:
+    areas = [
+        area
+        for area in binary.areas
+        if not area.is_code
+        and area.type in (c.SHT_PROGBITS, *ARRAY_TYPES)
+        and not area.name.startswith(METADATA)
+    ]
+    parts = [_relocated_words(symbols, dynamic)]
+    if not binary.relocatable:
+        parts += [_matching_words(binary, area, static) for area in areas]
+    words = Words(*(joined([getattr(p, column.name) for p in parts]) for column in fields(Words)))
+    words = words[within(binary.code_areas, words.target)]
+    words = words[np.argsort(words.target, kind="stable")]
+
+    special = [a for a in areas if a.type == c.SHT_PROGBITS and not a.name.startswith(ORDINARY)]
+    writable = [area for area in areas if area.flags & c.SHF_WRITE]
+    likely = words.proven == 1
+    if not static.present:
+        likely |= (words.place % 8 == 0) & within(writable + special, words.place)
+    distances = {area: _distances(binary, area) for area in areas}
+    held = [words.target[likely], *(distances[area] for area in writable)]
+    registered = [words.target[likely & within(special, words.place)]]
+    registered += [distances[area] for area in special]
+    everywhere = list(distances.values())
+    return DataPointers(words, *(np.unique(joined(p)) for p in (everywhere, held, registered)))
+
+
+def within(areas: list[Section], addresses: Ints) -> Bools:
+    areas = sorted(areas, key=lambda area: area.address)
+    starts, ends = ints([area.address for area in areas]), ints([area.end for area in areas])
+    return find_range(starts, ends, addresses) >= 0
+
+
+def _relocated_words(symbols: SymbolTable, rows: DynamicRelocations) -> Words:
+    direct = np.isin(rows.types, (c.R_X86_64_RELATIVE, c.R_X86_64_IRELATIVE))
+    named = np.flatnonzero(~direct & (rows.symbols < len(symbols.entries)))
+    targets = np.where(direct, rows.addends, -1)
+    index = rows.symbols[named]
+    targets[named] = np.where(
+        symbols.has_address[index], symbols.values[index] + rows.addends[named], -1
+    )
+    offsets = np.where(direct, rows.addend_offsets, -1)
+    return Words(rows.places, targets, offsets, np.ones_like(targets))
+
+
+def _matching_words(binary: Binary, area: Section, static: StaticRelocations) -> Words:
+    """In a fixed-address program any eight bytes may be a pointer, aligned or not."""
+    values = windows(binary.content(area), "<i8")
+    code = binary.code_areas
+    at = np.flatnonzero((values >= code[0].address) & (values < code[-1].end))
+    proven = find(static.absolute, at + area.address) >= 0
+    columns = (at + area.address, values[at], at + area.offset, proven)
+    return Words(*(column.astype(np.int64) for column in columns))
+
+
+def _distances(binary: Binary, area: Section) -> Ints:
+    skip = min(-area.address % 4, area.size)
+    values = np.frombuffer(binary.data, "<i4", (area.size - skip) // 4, area.offset + skip)
+    targets = values + np.arange(area.address + skip, area.end, 4)[: len(values)]
+    code = binary.code_areas
+    return np.asarray(targets[(targets >= code[0].address) & (targets < code[-1].end)])

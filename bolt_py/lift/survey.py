@@ -1,0 +1,121 @@
+"""One sweep over all code, to learn what refers to what.
+
+A region that decodes cleanly gives exact references. All other bytes of the code sections give
+guesses: every byte is tried as the start of a reference. Guesses err towards too many, which
+only costs a patch here and there.
+"""
+
+from dataclasses import dataclass, fields
+from functools import partial
+
+import numpy as np
+
+from bolt_py.arrays import Bools, Ints, find, ints, joined, windows
+from bolt_py.elf.binary import Binary
+from bolt_py.lift.regions import Regions
+from bolt_py.workers import Workers
+from bolt_py.x86 import decode as x86
+
+CALLED, JUMPED, BRANCHED, TAKEN, READ = range(5)  # TAKEN: the address itself is the value.
+ENTRY_ZONE = 9  # An endbr64 and a jump.
+GUESS_CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class References:
+    """Parallel arrays, in the order of `end`."""
+
+    field: Ints  # The address of the 32-bit field; 0 for a short jump.
+    end: Ints  # Of the instruction.
+    target: Ints
+    use: Ints
+
+    def __getitem__(self, index: Bools | Ints | slice) -> "References":
+        return References(*(getattr(self, column.name)[index] for column in fields(self)))
+
+    @classmethod
+    def join(cls, parts: list["References"]) -> "References":
+        return cls(*(joined([getattr(p, column.name) for p in parts]) for column in fields(cls)))
+
+
+@dataclass(frozen=True)
+class Survey:
+    relative: References  # All but the jumps within a region that pass over its first bytes.
+    absolute: References  # Immediates and displacements that might be addresses.
+    guesses: Ints
+    unsound: Bools  # For each region.
+
+
+def survey_code(binary: Binary, regions: Regions, workers: Workers) -> Survey:
+    sweep = partial(_sweep, binary, regions)
+    sizes = (regions.ends - regions.starts).tolist()
+    found = list(workers.map("Reading code", sweep, range(len(sizes)), sizes))
+    unsound = np.concatenate([np.zeros(0, bool), *(part[2] for part in found)])
+    relative, absolute = (References.join([part[i] for part in found]) for i in (0, 1))
+    guesses = _guess(binary, regions.starts[~unsound], regions.ends[~unsound])
+    return Survey(relative, absolute, guesses, unsound)
+
+
+def _sweep(
+    binary: Binary, regions: Regions, batch: list[int]
+) -> tuple[References, References, Bools]:
+    starts, ends = regions.starts[batch], regions.ends[batch]
+    pieces = [(a, binary.read(a, b - a)) for a, b in zip(starts.tolist(), ends.tolist())]
+    code, firsts, decoded = x86.decode(pieces)
+    owner = np.repeat(np.arange(len(batch)), np.diff(firsts))
+    is_branch = np.isin(code.kind, (x86.JCC, x86.JMP, x86.CALL, x86.XBEGIN, x86.RIGID))
+    inside = (code.target >= starts[owner]) & (code.target < ends[owner])
+    unsound = ints(decoded) != ends - starts
+    internal = np.flatnonzero(is_branch & inside)
+    unsound[owner[internal[find(code.address, code.target[internal]) < 0]]] = True
+
+    is_lea = code.opcode == x86.LEA
+    use = np.select(
+        [code.kind == x86.CALL, code.kind == x86.JCC, is_branch, is_lea],
+        [CALLED, BRANCHED, JUMPED, TAKEN],
+        READ,
+    )
+    local = (code.kind == x86.JCC) | (code.kind == x86.JMP)
+    local &= inside & (code.target >= starts[owner] + ENTRY_ZONE)
+    sound, end = ~unsound[owner], code.address + code.size
+    field = np.where(code.field > 0, code.address + code.field, 0)
+    relative = References(field, end, code.target, use)[sound & (code.target >= 0) & ~local]
+
+    numbers = []
+    if not binary.relocatable:
+        lowest, last = binary.loads[0].address, binary.loads[-1]
+        for position, uses in (
+            (code.displacement, use),
+            (code.immediate, np.full_like(use, TAKEN)),
+        ):
+            rows = np.flatnonzero(sound & (position > 0))
+            field = code.address[rows] + position[rows]
+            values = windows(binary.data, "<u4")[binary.offsets_of(field, 4)].astype(np.int64)
+            found = References(field, end[rows], values, uses[rows])
+            numbers.append(found[(values >= lowest) & (values < last.address + last.memory_size)])
+    absolute = References.join(numbers)
+    return relative, absolute[np.argsort(absolute.end, kind="stable")], unsound
+
+
+def _guess(binary: Binary, starts: Ints, ends: Ints) -> Ints:
+    """What the bytes outside the given ranges might refer to."""
+    found = []
+    for area in binary.code_areas:
+        code = binary.content(area) + bytes(16)
+        byte, word = np.frombuffer(code, np.uint8), windows(code, "<i4")
+        edges = np.zeros(area.size + 1, np.int8)
+        mine = (starts >= area.address) & (starts < area.end)
+        edges[starts[mine] - area.address] += 1
+        edges[ends[mine] - area.address] -= 1
+        unknown = np.cumsum(edges[:-1], dtype=np.int8) == 0
+        for low in range(0, area.size, GUESS_CHUNK):
+            at = low + np.flatnonzero(unknown[low : low + GUESS_CHUNK])
+            this, here = byte[at], at + area.address
+            near = (this & 0xFE == 0xE8) | ((this & 0xF0 == 0x80) & (byte[at - 1] == 0x0F))
+            short = (this & 0xF0 == 0x70) | (this & 0xFC == 0xE0) | (this == 0xEB)
+            far = here + 5 + word[at + 1]
+            found += [far[near], (here + 2 + byte[at + 1].view(np.int8))[short]]
+            found += [far[this & 0xC7 == 5] + immediate for immediate in (0, 1, 2, 4)]
+            if not binary.relocatable:
+                found.append(np.unique(word[at]).astype(np.int64))
+    return np.unique(joined(found))

@@ -32,6 +32,7 @@ class DynamicRelocations:
 class StaticRelocations:
     present: bool
     absolute: Ints  # Sorted places that the linker filled with an address.
+    narrow_targets: Ints  # Addresses that data holds in 32 bits.
     wrong: Ints  # Places and targets of relocations that cannot be right.
 
 
@@ -95,7 +96,7 @@ def _unpack_relr(binary: Binary) -> list[Ints]:
 
 
 def read_static_relocations(binary: Binary, symbols: SymbolTable) -> StaticRelocations:
-    absolute, wrong = [], []
+    absolute, narrow, wrong = [], [], []
     for section in binary.sections:
         if section.type != c.SHT_RELA or section.flags & c.SHF_ALLOC or not section.size:
             continue
@@ -108,7 +109,11 @@ def read_static_relocations(binary: Binary, symbols: SymbolTable) -> StaticReloc
             right, bad = _check_against_bytes(binary, symbols, subject, rows)
             absolute.append(right)
             wrong.append(bad)
-    return StaticRelocations(bool(absolute), np.sort(joined(absolute)), joined(wrong))
+            if not subject.is_code:
+                rows = rows[np.isin(rows["type"], (c.R_X86_64_32, c.R_X86_64_32S))]
+                rows = rows[rows["symbol"] < len(symbols.entries)]
+                narrow.append(symbols.values[rows["symbol"]] + rows["addend"])
+    return StaticRelocations(bool(absolute), np.sort(joined(absolute)), *map(joined, (narrow, wrong)))
 
 
 def _check_against_bytes(

@@ -43,7 +43,10 @@ def lift_functions(
                 if size < part.end - part.start:
                     raise Doubt(f"{DATA_IN_CODE} (at {part.start + size:#x})")
             own = code[firsts[low] : firsts[done]]
-            yield index, _lift(program, index, own, (seen_targets or {}).get(index, ()))
+            function = _lift(program, index, own, (seen_targets or {}).get(index, ()))
+            if program.survey.unsound[[index, *program.cold_parts.get(index, ())]].any():
+                raise Doubt(DATA_IN_CODE)
+            yield index, function
         except Doubt as doubt:
             yield index, doubt
 
@@ -121,6 +124,8 @@ def _check_inner_uses(program: Program, function: Function, labels: set[int]) ->
     offset = binary.offset_of(function.start) or 0
     if SPLIT_STACK.match(binary.data, offset):
         raise Doubt("it uses split stacks")
+    if program.fixed_probes and any(map(function.contains, program.probe_sites)):
+        raise Doubt("it has a USDT probe whose note cannot be added to")
     if PATCH_ROOM.match(binary.data, offset):
         raise Doubt("it starts with room for a patch at run time")
     ends_well = kinds[-1] > x86.NOP or binary.read(function.parts[0].end - 2, 2) == x86.UD2

@@ -1,5 +1,6 @@
 """A lifted function: its blocks, its indirect jumps, and its unwind data."""
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -65,6 +66,9 @@ class Unwind:
     types: TypeTable
     personality: tuple[bool, int] | None  # Whether it is indirect, and its address.
 
+    def row_at(self, address: int) -> Row:
+        return self.rows[bisect_right(self.starts, address) - 1]
+
 
 @dataclass
 class Function:
@@ -93,6 +97,12 @@ class Function:
 
     def contains(self, address: int) -> bool:
         return any(part.start <= address < part.end for part in self.parts)
+
+    def origin_after(self, block: Block) -> int:
+        """An address whose unwind row is right for a jump that is added after the block."""
+        if block.exit != x86.PLAIN or any(part.end == block.end for part in self.parts):
+            return block.last
+        return block.end
 
     def block_numbers(self) -> list[int]:
         """For each instruction, the index of its block."""

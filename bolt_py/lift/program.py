@@ -13,7 +13,7 @@ from bolt_py.elf.address_map import COUNTERS_MAGIC, MAP_MAGIC, find_marked_segme
 from bolt_py.elf.binary import Binary
 from bolt_py.elf.cfi import starts_inside_frame
 from bolt_py.elf.eh_frame import EhFrame, read_eh_frame
-from bolt_py.elf.probes import Probe, read_probes
+from bolt_py.elf.probes import PROBE_SECTION, Probe, read_probes
 from bolt_py.elf.relocations import (
     DynamicRelocations,
     StaticRelocations,
@@ -66,9 +66,21 @@ class Program:
         return frozenset(probe.address for probe in self.probes)
 
     @cached_property
+    def fixed_probes(self) -> bool:
+        section = self.binary.section(PROBE_SECTION)
+        return section is None or section.is_loaded
+
+    @cached_property
     def branch_targets(self) -> Ints:
         """Where code is called or jumped to from another region, sorted."""
         return self._targets(CALLED, JUMPED, BRANCHED)
+
+    @cached_property
+    def side_entrances(self) -> Ints:
+        """Where one function's code calls or jumps into another's, sorted."""
+        rows = self.survey.relative
+        rows = rows[np.isin(rows.use, (CALLED, JUMPED, BRANCHED))]
+        return np.unique(rows.target[self.owners_of(rows.end - 1) != self.owners_of(rows.target)])
 
     @cached_property
     def taken_addresses(self) -> Ints:
@@ -81,22 +93,27 @@ class Program:
         return np.union1d(self._targets(READ), ints(sorted(self.probe_sites)))
 
     @cached_property
+    def header_addresses(self) -> Ints:
+        """Where the kernel and the loader enter the code."""
+        starts = [self.binary.dynamic.get(tag, 0) for tag in (c.DT_INIT, c.DT_FINI)]
+        return ints([start % (1 << 63) for start in (self.binary.header.entry, *starts)])
+
+    @cached_property
     def known_places(self) -> Ints:
         """Every address that code, data or a header refers to, or might. Sorted."""
         tables = (self.symbols, self.dynamic_symbols)
-        starts = [self.binary.dynamic.get(tag, 0) for tag in (c.DT_INIT, c.DT_FINI)]
         places = [
             *(self.branch_targets, self.taken_addresses, self.read_addresses),
             *(self.pointers.words.target, self.pointers.held, self.pointers.registered),
             self.survey.guesses[within(self.binary.code_areas, self.survey.guesses)],
             *(table.values[table.has_address] for table in tables),
-            ints([start % (1 << 63) for start in (self.binary.header.entry, *starts)]),
+            *(self.header_addresses, self.static_relocations.narrow_targets),
         ]
         return np.unique(joined(places))
 
     def prepare(self) -> None:
         """Compute what workers will need, so that they share it."""
-        _ = self.known_places, self.cold_parts, self.regions.padded_ends
+        _ = self.known_places, self.side_entrances, self.cold_parts, self.regions.padded_ends
 
     def _targets(self, *uses: int) -> Ints:
         both = (self.survey.relative, self.survey.absolute)

@@ -15,6 +15,7 @@ from bolt_py.elf.binary import Binary
 from bolt_py.lift.regions import Regions
 from bolt_py.workers import Workers
 from bolt_py.x86 import decode as x86
+from bolt_py.x86 import flags
 
 CALLED, JUMPED, BRANCHED, TAKEN, READ = range(5)  # TAKEN: the address itself is the value.
 ENTRY_ZONE = 9  # An endbr64 and a jump.
@@ -44,6 +45,7 @@ class Survey:
     absolute: References  # Immediates and displacements that might be addresses.
     guesses: Ints
     unsound: Bools  # For each region.
+    flag_passers: Ints  # Entries of functions that take or return a value in the flags. Sorted.
 
 
 def survey_code(binary: Binary, regions: Regions, workers: Workers) -> Survey:
@@ -53,12 +55,12 @@ def survey_code(binary: Binary, regions: Regions, workers: Workers) -> Survey:
     unsound = np.concatenate([np.zeros(0, bool), *(part[2] for part in found)])
     relative, absolute = (References.join([part[i] for part in found]) for i in (0, 1))
     guesses = _guess(binary, regions.starts[~unsound], regions.ends[~unsound])
-    return Survey(relative, absolute, guesses, unsound)
+    return Survey(relative, absolute, guesses, unsound, np.unique(joined([p[3] for p in found])))
 
 
 def _sweep(
     binary: Binary, regions: Regions, batch: list[int]
-) -> tuple[References, References, Bools]:
+) -> tuple[References, References, Bools, Ints]:
     starts, ends = regions.starts[batch], regions.ends[batch]
     pieces = [(a, binary.read(a, b - a)) for a, b in zip(starts.tolist(), ends.tolist())]
     code, firsts, decoded = x86.decode(pieces)
@@ -77,9 +79,10 @@ def _sweep(
     )
     local = (code.kind == x86.JCC) | (code.kind == x86.JMP)
     local &= inside & (code.target >= starts[owner] + ENTRY_ZONE)
+    refers = (code.field > 0) | (is_branch & (code.target >= 0))
     sound, end = ~unsound[owner], code.address + code.size
     field = np.where(code.field > 0, code.address + code.field, 0)
-    relative = References(field, end, code.target, use)[sound & (code.target >= 0) & ~local]
+    relative = References(field, end, code.target, use)[sound & refers & ~local]
 
     numbers = []
     if not binary.relocatable:
@@ -94,7 +97,19 @@ def _sweep(
             found = References(field, end[rows], values, uses[rows])
             numbers.append(found[(values >= lowest) & (values < last.address + last.memory_size)])
     absolute = References.join(numbers)
-    return relative, absolute[np.argsort(absolute.end, kind="stable")], unsound
+    absolute = absolute[np.argsort(absolute.end, kind="stable")]
+    return relative, absolute, unsound, _find_flag_passers(code, ints(firsts))
+
+
+def _find_flag_passers(code: x86.Instructions, firsts: Ints) -> Ints:
+    """Assembly may read flags at a function's entry or after a call, which the ABI forbids."""
+    effects = flags.flag_effects(code.id)
+    effects[np.isin(code.kind, (x86.JMP, x86.INDIRECT_JMP, x86.RET))] = flags.WRITES
+    calls = np.flatnonzero(code.kind == x86.CALL)
+    limits = firsts[np.searchsorted(firsts, calls, side="right")]
+    returning = calls[flags.next_effects(effects, calls, limits) == flags.READS]
+    taking = firsts[:-1][flags.next_effects(effects, firsts[:-1], firsts[1:]) == flags.READS]
+    return joined([code.target[returning], code.address[taking]])
 
 
 def _guess(binary: Binary, starts: Ints, ends: Ints) -> Ints:

@@ -1,0 +1,27 @@
+"""Choosing functions by name."""
+
+import re
+from collections.abc import Sequence
+
+from bolt_py.errors import BadInputError
+from bolt_py.lift.program import Program
+
+SKIPPED = "-skip-funcs names it"
+
+
+def select_functions(program: Program, patterns: Sequence[str]) -> set[int]:
+    """The functions of which some name matches a pattern, with or without a local's `/N`."""
+    if not patterns:
+        return set()
+    expressions = []
+    for pattern in patterns:
+        try:
+            expressions.append(re.compile(pattern))
+        except (re.error, OverflowError) as error:
+            raise BadInputError(f"{pattern!r} is not a regular expression: {error}") from error
+    regions, found = program.regions, set()
+    for name, address in [*regions.addresses.items(), *((r.name, r.start) for r in regions.all)]:
+        plain = name.partition("/")[0]
+        if any(each.fullmatch(name) or each.fullmatch(plain) for each in expressions):
+            found.add(regions.index_at(address))
+    return {int(program.parents[index]) for index in found if index >= 0}

@@ -1,0 +1,1 @@
+"""Choosing, from counts, what moves and in which order."""

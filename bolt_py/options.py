@@ -1,0 +1,51 @@
+"""What a caller may choose. Options are frozen, and are given by keyword."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class AggregateOptions:
+    pre_aggregated: bool = False
+    """The inputs are LLVM's pre-aggregated text, not perf.data."""
+    basic_events: bool = False
+    """Use the sampled addresses even if there are branch stacks."""
+    format: Literal["fdata", "llvm-sample"] = "fdata"
+    ignore_build_id: bool = False
+    pid: int | None = None
+    max_samples: int | None = None
+    thread_count: int | None = None
+    """The number of worker processes; None gives one for each processor."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class InstrumentOptions:
+    counter_file: Path = Path("/tmp/prof.fdata")
+    """Where the instrumented program counts. A relative path is made absolute at once."""
+    append_pid: bool = False
+    """Each process counts in `counter_file` + `.<pid>.fdata`."""
+    skip_functions: tuple[str, ...] = ()
+    """Regular expressions; a function is left alone if one matches a whole name of it."""
+    thread_count: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizeOptions:
+    reorder_blocks: Literal["ext-tsp", "none"] = "ext-tsp"
+    reorder_functions: Literal["cdsort", "c3", "exec-count", "none"] = "cdsort"
+    split_functions: bool = True
+    """Keep blocks that never ran away from those that did."""
+    split_all_cold: bool = True
+    """Split off even the smallest of them."""
+    split_eh: bool = True
+    """Split off landing pads too."""
+    skip_functions: tuple[str, ...] = ()
+    update_debug_sections: bool = False
+    ignore_build_id: bool = False
+    """Use what fits of a profile that seems to be of another build."""
+    describe_functions: tuple[str, ...] = ()
+    """Regular expressions; the result holds the graph of each moved function that one matches."""
+    report: Path | None = None
+    """Where to write an HTML report."""
+    thread_count: int | None = None

@@ -1,0 +1,135 @@
+"""Profile files of every kind, told apart by their content."""
+
+from collections.abc import Sequence
+from enum import Enum
+from functools import partial
+from pathlib import Path
+
+from bolt_py.elf import constants as c
+from bolt_py.elf.address_map import COUNTERS_MAGIC
+from bolt_py.elf.binary import Binary
+from bolt_py.errors import BadInputError
+from bolt_py.files import open_input
+from bolt_py.lift.program import Program
+from bolt_py.options import AggregateOptions
+from bolt_py.profile.addresses import AddressProfile, names_of, to_addresses, to_names
+from bolt_py.profile.counter_file import CounterFile, code_digest, read_counter_file
+from bolt_py.profile.fdata import read_fdata
+from bolt_py.profile.model import Profile, Recording, Target, combine
+from bolt_py.profile.perf import is_perf_data, read_perf_data
+from bolt_py.profile.preaggregated import read_preaggregated
+from bolt_py.profile.traces import aggregate_recording
+from bolt_py.workers import Workers
+
+
+class Kind(Enum):
+    FDATA = "fdata"
+    COUNTERS = "a counter file"
+    PERF_DATA = "perf.data"
+
+
+Source = Profile | CounterFile | Recording
+
+
+def kind_of(path: Path, if_pipe: Kind) -> Kind:
+    """A pipe cannot be read twice, so it is taken to be what the command usually reads."""
+    if path.exists() and not path.is_file() and not path.is_dir():
+        return if_pipe
+    with open_input(path) as file:
+        head = file.read(16)
+    if head.startswith(COUNTERS_MAGIC):
+        return Kind.COUNTERS
+    if head.startswith(b"\x7fELF"):
+        raise BadInputError(f"{path}: an ELF file, not a profile")
+    return Kind.PERF_DATA if is_perf_data(head) else Kind.FDATA
+
+
+def read_recordings(
+    binary: Binary, paths: Sequence[Path], options: AggregateOptions, workers: Workers
+) -> Recording:
+    if options.pre_aggregated:
+        return combine([read_preaggregated(p, basic_events=options.basic_events) for p in paths])
+    code = [(s.offset, s.address, s.file_size) for s in binary.loads if s.flags & c.PF_X]
+    read = partial(
+        read_perf_data,
+        target=Target(binary.path.resolve().name, binary.build_id, binary.relocatable, tuple(code)),
+        basic_events=options.basic_events,
+        ignore_build_id=options.ignore_build_id,
+        pid=options.pid,
+        max_samples=options.max_samples,
+        progress=partial(workers.report, "Reading samples"),
+    )
+    return combine([read(path) for path in paths])
+
+
+def read_source(binary: Binary, path: Path, ignore_build_id: bool, workers: Workers) -> Source:
+    """Read a profile, and refuse one of another binary if the file says whose it is."""
+    kind = kind_of(path, Kind.FDATA)
+    if kind is Kind.PERF_DATA:
+        options = AggregateOptions(ignore_build_id=ignore_build_id)
+        return read_recordings(binary, [path], options, workers)
+    if kind is Kind.FDATA:
+        return read_fdata(path)
+    counters = read_counter_file(path)
+    if counters.code_digest == code_digest(binary):
+        return counters
+    if not ignore_build_id:
+        raise BadInputError(
+            f"{path}: counted in another program, or another build of {binary.path} "
+            "(-ignore-build-id uses what still fits)"
+        )
+    return to_names(*counters.solve())
+
+
+def apply_source(program: Program, source: Source, workers: Workers) -> AddressProfile:
+    if isinstance(source, Recording):
+        return aggregate_recording(program, source, workers).profile
+    if isinstance(source, CounterFile):
+        return source.solve()[0]
+    return to_addresses(source, program.regions.address_of)
+
+
+def list_profiles(paths: Sequence[Path]) -> list[Path]:
+    """Directories stand for the files in them, hidden ones aside."""
+    found = []
+    for path in paths:
+        inside = [p for p in sorted(path.rglob("*")) if p.is_file() and not p.name.startswith(".")]
+        if path.is_dir() and not inside:
+            raise BadInputError(f"{path}: the directory holds no profile")
+        found += inside or [path]
+    return found
+
+
+def merge_profiles(paths: Sequence[Path], workers: Workers) -> Profile:
+    """Counter files of one instrumented binary are added up first, and solved once."""
+    merged = Profile()
+    counters: dict[bytes, CounterFile] = {}
+    for done, path in enumerate(paths):
+        workers.report("Merging", done, len(paths))
+        kind = kind_of(path, Kind.FDATA)
+        if kind is Kind.PERF_DATA:
+            raise BadInputError(f"{path}: perf.data needs its binary; convert it with perf2bolt")
+        if kind is Kind.FDATA:
+            read_fdata(path, merged)
+            continue
+        new = read_counter_file(path)
+        for other in counters.values():
+            if other.code_digest != new.code_digest:
+                raise BadInputError(f"{path} and {other.path} are profiles of different binaries")
+        if counters.setdefault(new.identity, new) is not new:
+            counters[new.identity].add(new)
+    for summed in counters.values():
+        merged.merge(to_names(*summed.solve()), str(summed.path))
+    workers.report("Merging", len(paths), len(paths))
+    return merged
+
+
+def read_counted(
+    program: Program, paths: Sequence[Path], options: AggregateOptions, workers: Workers
+) -> AddressProfile:
+    """The sum of fdata and counter files of this program."""
+    total = Profile()
+    for path in paths:
+        source = read_source(program.binary, path, options.ignore_build_id, workers)
+        total.merge(to_names(apply_source(program, source, workers), names_of(program)), str(path))
+    return to_addresses(total, program.regions.address_of)

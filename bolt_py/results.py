@@ -1,0 +1,118 @@
+"""What each operation reports. Later releases may add fields."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class AggregateResult:
+    samples: int
+    entries: int
+    """Branch entries in the binary's processes."""
+    ignored: int
+    """Samples of other processes."""
+    traces: int
+    mismatching: int
+    """Traces that do not fit the binary's code."""
+    out_of_range: int
+    """Traces, or samples without branch stacks, that lie outside its functions."""
+    has_branches: bool
+    records: int
+    """Lines of fdata, or functions of a sample profile."""
+    wrapped_share: float | None = None
+    """Of a sample profile's counts, the share on line offsets that wrapped around."""
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockGraph:
+    """A function's blocks. Edges and the new order refer to them by index."""
+
+    blocks: tuple[tuple[int, int, int], ...]
+    """Address, size and count."""
+    edges: tuple[tuple[int, int, int], ...]
+    """Source, target and count."""
+    hot_order: tuple[int, ...]
+    cold_order: tuple[int, ...]
+    """Blocks that are in neither order stay in the old body."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FunctionResult:
+    name: str
+    address: int
+    size: int
+    share: float = 0.0
+    """Of the profile's counts."""
+    moved_bytes: int = 0
+    new_address: int | None = None
+    reason: str = ""
+    """Why it was left alone; empty if it moved."""
+    graph: BlockGraph | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class InstrumentResult:
+    functions: int
+    counters: int
+    counter_file: str
+    left_alone: tuple[FunctionResult, ...]
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeResult:
+    files: int
+    records: int
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class BranchStatistics:
+    """What the profiled run executes in the functions that were lifted. Calls are not branches."""
+
+    instructions: int
+    conditional: int
+    taken_conditional: int
+    unconditional: int
+    indirect: int
+    calls: int
+
+    @property
+    def taken(self) -> int:
+        return self.taken_conditional + self.unconditional + self.indirect
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """How many of each hold 99% of the executed bytes."""
+
+    cache_lines: int
+    pages: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckResult:
+    instructions: int
+    patches: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizeResult:
+    functions: tuple[FunctionResult, ...]
+    """All that have a profile, hottest first."""
+    functions_moved: int
+    bytes_moved: int
+    coverage: float
+    """The share of the profile's counts that lies in moved functions."""
+    stale_share: float
+    """The share that does not fit this binary."""
+    estimated: bool
+    """The counts were inferred from samples without branch stacks."""
+    before: BranchStatistics
+    after: BranchStatistics
+    footprint_before: Footprint
+    footprint_after: Footprint
+    input_size: int
+    output_size: int
+    checked: CheckResult
+    warnings: tuple[str, ...] = ()

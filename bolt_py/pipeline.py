@@ -5,16 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+from bolt_py.counting.build import build_instrumented, instrument_functions
+from bolt_py.counting.runtime import counter_path
 from bolt_py.elf.binary import Binary, parse_binary, read_binary
 from bolt_py.elf.segment_builder import find_room
 from bolt_py.errors import BadInputError, UnsupportedError
 from bolt_py.files import check_outputs, open_output
-from bolt_py.instrument.build import build_instrumented, instrument_functions
-from bolt_py.instrument.runtime import counter_path
 from bolt_py.lift.program import Program, check_supported, read_program
-from bolt_py.optimize import fitness
-from bolt_py.optimize.build import build_optimized
-from bolt_py.optimize.functions import optimize_functions
 from bolt_py.options import AggregateOptions, InstrumentOptions, OptimizeOptions
 from bolt_py.profile import sources
 from bolt_py.profile.addresses import names_of, to_names
@@ -23,6 +20,9 @@ from bolt_py.profile.execution import counted_execution, recorded_execution
 from bolt_py.profile.fdata import write_fdata
 from bolt_py.profile.model import Recording
 from bolt_py.profile.traces import Aggregation, aggregate_recording
+from bolt_py.reorder import fitness
+from bolt_py.reorder.build import build_optimized
+from bolt_py.reorder.functions import optimize_functions
 from bolt_py.report import statistics
 from bolt_py.results import (
     AggregateResult,
@@ -54,7 +54,9 @@ def aggregate(
     kinds = {sources.kind_of(path, sources.Kind.PERF_DATA) for path in paths}
     for_compiler = options.format == "llvm-sample"
     is_recorded = options.pre_aggregated or sources.Kind.PERF_DATA in kinds or not for_compiler
-    recording = sources.read_recordings(elf, paths, options, workers) if is_recorded else Recording()
+    recording = (
+        sources.read_recordings(elf, paths, options, workers) if is_recorded else Recording()
+    )
     program = read_program(elf, workers)
     if is_recorded:
         found = aggregate_recording(program, recording, workers)
@@ -70,7 +72,9 @@ def aggregate(
             if len(recording.traces):
                 samples = build_sample_profile(elf, *recorded_execution(recording))
             else:
-                samples = build_sample_profile(elf, *counted_execution(program, found.profile, workers))
+                samples = build_sample_profile(
+                    elf, *counted_execution(program, found.profile, workers)
+                )
             file.write(samples.text)
             records, wrapped_share = samples.functions, samples.wrapped_share
             warnings += samples.warnings
@@ -246,7 +250,11 @@ def _write_binary(original: Binary, path: Path, data: bytes) -> None:
 
 def _frame_warnings(program: Program) -> list[str]:
     problems = program.frame.problems
-    return [f"{len(problems)} unwind records were passed over; first: {problems[0]}"] if problems else []
+    return (
+        [f"{len(problems)} unwind records were passed over; first: {problems[0]}"]
+        if problems
+        else []
+    )
 
 
 def _trace_warnings(found: Aggregation) -> list[str]:

@@ -33,7 +33,9 @@ def run(*command, check=True, **options):
     done = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, errors="replace", **options
     )
-    assert not check or done.returncode == 0, f"{command}: {done.returncode}\n{done.stdout}{done.stderr}"
+    assert not check or done.returncode == 0, (
+        f"{command}: {done.returncode}\n{done.stdout}{done.stderr}"
+    )
     return done
 
 
@@ -76,7 +78,9 @@ class Optimized:
 
     def address_map(self):
         binary = read_binary(self.path)
-        return parse_address_map(binary.reader(find_marked_segment(binary, MAP_MAGIC).address, "map"))
+        return parse_address_map(
+            binary.reader(find_marked_segment(binary, MAP_MAGIC).address, "map")
+        )
 
     def assert_same(self, *arguments):
         assert run(self.path, *arguments).stdout == run(self.original, *arguments).stdout

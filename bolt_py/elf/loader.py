@@ -5,9 +5,12 @@ only on files whose header tables have been checked.
 """
 
 import io
+from enum import Enum
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from bolt_py.elf.binary import Binary
+from bolt_py.elf.headers import Segment
 from bolt_py.errors import BadInputError
 
 if TYPE_CHECKING:
@@ -17,6 +20,26 @@ if TYPE_CHECKING:
 def count_dynamic_symbols(binary: Binary) -> int:
     """Without section headers, only the hash tables and the relocations tell the number."""
     return len(_parse(binary, symbols=True).dynamic_symbols)
+
+
+def read_loader_view(binary: Binary) -> tuple[list[Segment], list[tuple[int, int]]]:
+    """The program headers, and the dynamic entries as tag (its low 32 bits) and value."""
+    parsed = _parse(binary, symbols=False)
+    segments = [
+        Segment(
+            _number(s.type) % (1 << 32),
+            s.raw_flags,
+            *(s.file_offset, s.virtual_address, s.physical_address),
+            *(s.physical_size, s.virtual_size, s.alignment),
+        )
+        for s in parsed.segments
+    ]
+    entries = [(_number(entry.tag) % (1 << 32), entry.value) for entry in parsed.dynamic_entries]
+    return segments, list(takewhile(lambda entry: entry[0], entries))
+
+
+def _number(member: Enum | int) -> int:
+    return member if isinstance(member, int) else int(member.value)
 
 
 def _parse(binary: Binary, symbols: bool) -> "lief.ELF.Binary":

@@ -113,7 +113,9 @@ def read_static_relocations(binary: Binary, symbols: SymbolTable) -> StaticReloc
                 rows = rows[np.isin(rows["type"], (c.R_X86_64_32, c.R_X86_64_32S))]
                 rows = rows[rows["symbol"] < len(symbols.entries)]
                 narrow.append(symbols.values[rows["symbol"]] + rows["addend"])
-    return StaticRelocations(bool(absolute), np.sort(joined(absolute)), *map(joined, (narrow, wrong)))
+    return StaticRelocations(
+        bool(absolute), np.sort(joined(absolute)), *map(joined, (narrow, wrong))
+    )
 
 
 def _check_against_bytes(

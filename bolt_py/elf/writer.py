@@ -61,7 +61,9 @@ class Writer:
             self._table_address = read_only.add(".bolt.headers", bytes(plan.size), 8)
         if not self._binary.build_id:
             note = NOTE_HEADER.pack(4, BUILD_ID_SIZE, c.NT_GNU_BUILD_ID) + b"GNU\0"
-            address = read_only.add(".note.gnu.build-id", note + bytes(BUILD_ID_SIZE), 4, c.SHT_NOTE)
+            address = read_only.add(
+                ".note.gnu.build-id", note + bytes(BUILD_ID_SIZE), 4, c.SHT_NOTE
+            )
             self._build_id_address = address + len(note)
             size = len(note) + BUILD_ID_SIZE
             self._segments.append(Segment(c.PT_NOTE, c.PF_R, 0, address, address, size, size, 4))
@@ -134,12 +136,17 @@ class Writer:
         if shift:
             loads = [replace(s, offset=s.offset + shift, alignment=c.PAGE_SIZE) for s in loads]
             first = loads[0]
-            address, sizes = first.address - shift, (first.file_size + shift, first.memory_size + shift)
+            address, sizes = (
+                first.address - shift,
+                (first.file_size + shift, first.memory_size + shift),
+            )
             loads[0] = Segment(c.PT_LOAD, first.flags, 0, address, address, *sizes, c.PAGE_SIZE)
             if self._binary.sections:  # Code may refer to the old header, so strip must keep it.
                 size = self._binary.areas[0].address - first.address
                 name = f"{OLD_PREFIX}.headers"
-                self.sections.append(Section(name, c.SHT_PROGBITS, c.SHF_ALLOC, first.address, 0, size))
+                self.sections.append(
+                    Section(name, c.SHT_PROGBITS, c.SHF_ALLOC, first.address, 0, size)
+                )
         return loads
 
     def _program_headers(

@@ -119,7 +119,9 @@ def link(
     index, places = placement.copies_within(rows.field)
     rows = rows[index]
     choices = [rows.target, redirected(rows.target)]
-    targets = np.select([rows.use == READ, rows.use == TAKEN], choices, placement.copies(rows.target))
+    targets = np.select(
+        [rows.use == READ, rows.use == TAKEN], choices, placement.copies(rows.target)
+    )
     store(places, targets - (places + rows.end - rows.field), targets)
 
     rows = program.survey.absolute[find(redirected.old, program.survey.absolute.target) >= 0]

@@ -42,7 +42,12 @@ def write_symbols(program: Program, placement: Placement, writer: Writer) -> Non
             continue
         name, old = source.name(indices[0]), source.entries[indices[0]]
         if fragment.door < 0:
-            add(f"{name}.cold.0" if fragment.is_cold else f"{name}.hot.0", code_section, address, size)
+            add(
+                f"{name}.cold.0" if fragment.is_cold else f"{name}.hot.0",
+                code_section,
+                address,
+                size,
+            )
         elif has_table:
             add(f"{name}.org.0", old["section"], start, old["size"])
             for column, value in (("value", address), ("size", size), ("section", code_section)):
@@ -57,7 +62,8 @@ def write_symbols(program: Program, placement: Placement, writer: Writer) -> Non
     globals_ = np.flatnonzero(entries["info"] >> 4 != c.STB_LOCAL)
     locals_end = int(globals_[0]) if len(globals_) else len(entries)
     table = b"".join(
-        part.tobytes() for part in (entries[:locals_end], np.array(added, SYMBOL), entries[locals_end:])
+        part.tobytes()
+        for part in (entries[:locals_end], np.array(added, SYMBOL), entries[locals_end:])
     )
     _store(writer, table, bytes(strings), locals_end + len(added))
 

@@ -85,7 +85,9 @@ def _append_records(
     """Returns the start of the code, and the address of the FDE, for each fragment with one."""
     cies: dict[tuple[bool, int] | None, int] = {}
     starts, places = [], []
-    for index, (fragment, start) in enumerate(zip(placement.fragments, placement.addresses.tolist())):
+    for index, (fragment, start) in enumerate(
+        zip(placement.fragments, placement.addresses.tolist())
+    ):
         if not fragment.unwind or not fragment.code:
             continue
         personality = fragment.unwind.personality

@@ -41,7 +41,9 @@ class Names:
     def locate(self, addresses: Ints) -> list[tuple[str, int]]:
         index = find_range(self.starts, self.ends, addresses)
         offsets = (addresses - np.append(self.starts, 0)[index]).tolist()
-        return [(self.names[i], at) if i >= 0 else ("", 0) for i, at in zip(index.tolist(), offsets)]
+        return [
+            (self.names[i], at) if i >= 0 else ("", 0) for i, at in zip(index.tolist(), offsets)
+        ]
 
 
 def names_of(program: Program) -> Names:

@@ -171,7 +171,10 @@ def read_counter_file(path: Path) -> CounterFile:
         if shape.description_size < HEADER.size or size < shape.first_bank + shape.bank_size:
             raise BadInputError(f"{path}: the counter file is cut short at {size} bytes")
         description = head.data + file.read(shape.description_size - HEADER.size)
-        if hashlib.sha256(bytes(IDENTITY_SIZE) + description[IDENTITY_SIZE:]).digest()[:16] != identity:
+        if (
+            hashlib.sha256(bytes(IDENTITY_SIZE) + description[IDENTITY_SIZE:]).digest()[:16]
+            != identity
+        ):
             raise BadInputError(f"{path}: the counter file's description is damaged")
         counters, calls = np.zeros(shape.counters, np.int64), []
         file.seek(shape.first_bank)

@@ -63,7 +63,9 @@ def seen_jump_targets(program: Program, records: Records, owner: int) -> list[in
     offsets = np.clip(program.binary.offsets_of(rows[:, 0]), 0, len(data) - 4)
     head = np.frombuffer(data, np.uint8)[offsets[:, None] + np.arange(4)]
     is_jump = ((head[:, :3] == 0xFF) & (head[:, 1:] & 0x38 == 0x20)).any(axis=1)
-    targets: list[int] = rows[is_jump & (head[:, 0] & 0xF0 != 0x70) & (head[:, 0] != 0x0F), 1].tolist()
+    targets: list[int] = rows[
+        is_jump & (head[:, 0] & 0xF0 != 0x70) & (head[:, 0] != 0x0F), 1
+    ].tolist()
     return targets
 
 

@@ -41,7 +41,9 @@ def infer_counts(function: Function, samples: list[int]) -> Counts:
     blocks, block_at = function.blocks, function.block_at
     lengths = [block.end_index - block.first_index for block in blocks]
     weights = [SCALE * count / length for count, length in zip(samples, lengths)]
-    typical = sum(samples) / sum(n for n, count in zip(lengths, samples) if count or not any(samples))
+    typical = sum(samples) / sum(
+        n for n, count in zip(lengths, samples) if count or not any(samples)
+    )
     # No samples mean much only in a block that would have had several if it were typical.
     confidence = [1.0 if n else min(1.0, typical * size / 8) for n, size in zip(samples, lengths)]
     edges, exits = [], []

@@ -103,4 +103,8 @@ def _solve(
                 entries += (start, inflow[block])
     for block, site, target in calls:
         if inflow[block]:
-            rows += (start + site, EXTERNAL if target == NO_TARGET else start + target, inflow[block])
+            rows += (
+                start + site,
+                EXTERNAL if target == NO_TARGET else start + target,
+                inflow[block],
+            )

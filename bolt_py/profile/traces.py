@@ -74,7 +74,9 @@ def _without_returns(program: Program, branches: Ints) -> Ints:
     returns = (offsets >= 0) & (np.isin(pairs & 0xFF, RETURNS) | np.isin(pairs, PREFIXED_RETURNS))
     rows = branches[~returns].copy()
     for column in (0, 1):
-        rows[find_range(regions.starts, regions.padded_ends, rows[:, column]) < 0, column] = EXTERNAL
+        rows[find_range(regions.starts, regions.padded_ends, rows[:, column]) < 0, column] = (
+            EXTERNAL
+        )
     return rows[(rows[:, :2] != EXTERNAL).any(axis=1)]
 
 

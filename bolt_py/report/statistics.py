@@ -10,7 +10,7 @@ from bolt_py.arrays import Ints, joined
 from bolt_py.elf.constants import PAGE_SIZE
 from bolt_py.emit.linker import Placement
 from bolt_py.lift.program import Program
-from bolt_py.optimize.functions import Outcome
+from bolt_py.reorder.functions import Outcome
 from bolt_py.results import BranchStatistics, Footprint, FunctionResult
 
 CACHE_LINE = 64

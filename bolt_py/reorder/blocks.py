@@ -6,8 +6,8 @@ from bolt_py.layout.ext_tsp import order_blocks
 from bolt_py.lift.function import Block, Function
 from bolt_py.options import OptimizeOptions
 from bolt_py.profile.counts import Counts
-from bolt_py.x86 import decode as x86
 from bolt_py.tune import T
+from bolt_py.x86 import decode as x86
 
 LONG_RUNNING = 64  # Runs of a block for each call, from which its loop must not be left behind.
 SMALL_COLD_SIZE = 16

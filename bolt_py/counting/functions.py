@@ -3,13 +3,13 @@
 from array import array
 from dataclasses import dataclass, field
 
+from bolt_py.counting import dispatch
+from bolt_py.counting.dispatch import RED_ZONE
+from bolt_py.counting.placement import Edge, Liveness, place_counters
 from bolt_py.elf.relocations import read_dynamic_relocations
 from bolt_py.emit.assembler import Assembler
 from bolt_py.emit.fragment import COUNTER, RUNTIME, Fragment, Snippet, make_snippet
 from bolt_py.emit.patches import entry_patch_site
-from bolt_py.instrument import dispatch
-from bolt_py.instrument.dispatch import RED_ZONE
-from bolt_py.instrument.placement import Edge, Liveness, place_counters
 from bolt_py.lift.cfg import lift_functions
 from bolt_py.lift.function import Block, Doubt, Function
 from bolt_py.lift.program import Program
@@ -113,7 +113,10 @@ class _Writer:
     def _can_count_at_target(self, edge: Edge) -> bool:
         if edge.counter == NONE or edge.target == NONE:
             return False
-        return self.counting.arrivals[edge.target] == 1 and not self.counting.ways[edge.target] & ENTERED
+        return (
+            self.counting.arrivals[edge.target] == 1
+            and not self.counting.ways[edge.target] & ENTERED
+        )
 
     def _write_block(self, number: int, block: Block, following: int) -> None:
         out, start = self._out, block.start

@@ -75,7 +75,9 @@ def _build_graph(program: Program, function: Function) -> Counting:
     for address in entered:
         if address in block_at:
             ways[block_at[address]] |= ENTERED
-    heads = {block.target for block in blocks if block.exit == x86.JCC and block.target <= block.start}
+    heads = {
+        block.target for block in blocks if block.exit == x86.JCC and block.target <= block.start
+    }
     frequency = [1.0] + [0.001] * (len(blocks) - 1)
     table: list[list[Edge]] = []
     for number, block in enumerate(blocks):

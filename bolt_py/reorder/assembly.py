@@ -9,8 +9,8 @@ from bolt_py.emit.linker import Placement, Translation
 from bolt_py.layout.c3 import order_by_c3
 from bolt_py.layout.cdsort import order_by_cdsort
 from bolt_py.lift.program import Program
-from bolt_py.optimize.functions import Outcome
 from bolt_py.options import OptimizeOptions
+from bolt_py.reorder.functions import Outcome
 from bolt_py.tune import T
 
 ENTRY_ALIGNMENT = 16
@@ -51,7 +51,9 @@ def _order(program: Program, moved: list[Outcome], options: OptimizeOptions) -> 
 def find_redirectable(program: Program, moved: list[Outcome]) -> set[int]:
     """The entries of moved functions whose every pointer can lead to the copy."""
     starts = {program.regions.all[o.index].start for o in moved if o.is_self_contained}
-    return starts.intersection(patches.find_redirectable(program).tolist()) if T("REDIR", 1) else set()
+    return (
+        starts.intersection(patches.find_redirectable(program).tolist()) if T("REDIR", 1) else set()
+    )
 
 
 def plan_patches(

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from bolt_py.errors import BadInputError
 from bolt_py.lift.program import Program
-from bolt_py.optimize.functions import Outcome
 from bolt_py.profile.addresses import AddressProfile
 from bolt_py.profile.counts import STALE, Records
+from bolt_py.reorder.functions import Outcome
 
 MAX_STALE_SHARE = 0.5
 NOTED_STALE_SHARE = 0.001

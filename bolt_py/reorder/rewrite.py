@@ -8,11 +8,11 @@ from bolt_py.emit.assembler import Assembler
 from bolt_py.emit.fragment import OLD, Fragment, make_snippet
 from bolt_py.lift.function import Block, Function
 from bolt_py.lift.program import Program
-from bolt_py.optimize.blocks import Arrangement
 from bolt_py.profile.counts import Counts
+from bolt_py.reorder.blocks import Arrangement
+from bolt_py.tune import T
 from bolt_py.x86 import decode as x86
 from bolt_py.x86.encode import invert
-from bolt_py.tune import T
 
 MAX_TAIL_SIZE = 24
 LOOP_ALIGNMENT = 32
@@ -54,14 +54,18 @@ class Rewriter:
         return fragment
 
     def _length(self, block: Block) -> int:
-        end = bisect_left(self._function.addresses, block.body_end, block.first_index, block.end_index)
+        end = bisect_left(
+            self._function.addresses, block.body_end, block.first_index, block.end_index
+        )
         return end - block.first_index
 
     def _copy_body(self, block: Block) -> None:
         """Calls of PLT stubs go straight through the GOT."""
         function, regions, start = self._function, self._program.regions, block.start
         calls = function.calls
-        for row in calls[bisect_left(calls, block.first_index) : bisect_left(calls, block.end_index)]:
+        for row in calls[
+            bisect_left(calls, block.first_index) : bisect_left(calls, block.end_index)
+        ]:
             stub = regions.at(function.targets[row]) if function.kinds[row] == x86.CALL else None
             address = function.addresses[row]
             if stub and stub.got_slot and stub.start == function.targets[row] and T("GOT", 1):
@@ -72,7 +76,11 @@ class Rewriter:
         self._out.copy(start, block.body_end)
 
     def _branch(self, number: int, following: int) -> None:
-        block, edges, shortcuts = self._function.blocks[number], self._plan.counts.edges, self._plan.shortcuts
+        block, edges, shortcuts = (
+            self._function.blocks[number],
+            self._plan.counts.edges,
+            self._plan.shortcuts,
+        )
         condition = block.condition
         taken, other = (shortcuts.get(address, address) for address in (block.target, block.end))
         other_is_hotter = edges.get((number, other), 0) > edges.get((number, taken), 0)
@@ -107,7 +115,9 @@ class Rewriter:
         backward: Counter[int] = Counter()
         for (number, address), count in counts.edges.items():
             block = function.blocks[number]
-            if block.exit != x86.INDIRECT_JMP and 0 < position.get(address, -1) <= position.get(block.start, -1):
+            if block.exit != x86.INDIRECT_JMP and 0 < position.get(address, -1) <= position.get(
+                block.start, -1
+            ):
                 backward[position[address]] += count
         loops = {}
         for index, count in backward.items():

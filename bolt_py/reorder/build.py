@@ -11,9 +11,9 @@ from bolt_py.emit.linker import Placement, link, place_fragments
 from bolt_py.emit.output import Output
 from bolt_py.emit.patches import choose_redirected
 from bolt_py.lift.program import Program
-from bolt_py.optimize.assembly import find_redirectable, order_fragments, plan_patches
-from bolt_py.optimize.functions import Outcome
 from bolt_py.options import OptimizeOptions
+from bolt_py.reorder.assembly import find_redirectable, order_fragments, plan_patches
+from bolt_py.reorder.functions import Outcome
 from bolt_py.workers import Workers
 
 DEBUG_INFO = (".debug_info", ".zdebug_info")
@@ -49,7 +49,9 @@ def _make_map(program: Program, placement: Placement, patches: Ints) -> AddressM
     pieces = placement.pieces[:, :3].copy()
     pads = np.flatnonzero(pieces[:, 0] == PADDING)
     pieces[pads, 2] = pieces[pads - 1, 2] + pieces[pads - 1, 1]  # This packs best.
-    return AddressMap(hashlib.sha256(program.binary.data).digest(), placement.start, pieces, patches)
+    return AddressMap(
+        hashlib.sha256(program.binary.data).digest(), placement.start, pieces, patches
+    )
 
 
 def _debug_sections(

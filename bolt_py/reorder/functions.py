@@ -12,15 +12,15 @@ from bolt_py.lift.cfg import lift_functions
 from bolt_py.lift.function import Doubt, Function, Slot
 from bolt_py.lift.program import Program
 from bolt_py.lift.selection import SKIPPED, select_functions
-from bolt_py.optimize.blocks import Arrangement, arrange_blocks
-from bolt_py.optimize.rewrite import Rewriter, tally_original
 from bolt_py.options import OptimizeOptions
 from bolt_py.profile.counts import Counts, Records, seen_jump_targets
 from bolt_py.profile.inference import count_function
+from bolt_py.reorder.blocks import Arrangement, arrange_blocks
+from bolt_py.reorder.rewrite import Rewriter, tally_original
 from bolt_py.results import BlockGraph
+from bolt_py.tune import T
 from bolt_py.workers import Workers
 from bolt_py.x86 import decode as x86
-from bolt_py.tune import T
 
 HOT_SHARE = 1e-5  # Of all counts: from here on a block may grow for speed.
 
@@ -70,7 +70,9 @@ class _Job:
         outcome = Outcome(function.index, before=tally_original(function, counts))
         outcome.after.update({name: outcome.before[name] for name in ("calls", "indirect")})
         for order in filter(None, (plan.hot, plan.cold)):
-            fragment = Rewriter(program, function, plan, outcome.after).write(order, self.hot_enough)
+            fragment = Rewriter(program, function, plan, outcome.after).write(
+                order, self.hot_enough
+            )
             fragment.is_cold = order is plan.cold
             outcome.fragments.append(fragment)
         outcome.patch_site = entry_patch_site(program, function)
@@ -96,7 +98,9 @@ def optimize_functions(
 ) -> list[Outcome]:
     skipped = select_functions(program, options.skip_functions)
     described = select_functions(program, options.describe_functions)
-    hot_enough = max(1, int(T("HOT", HOT_SHARE) * sum(records.weights.values()) * (200 if sampled else 1)))
+    hot_enough = max(
+        1, int(T("HOT", HOT_SHARE) * sum(records.weights.values()) * (200 if sampled else 1))
+    )
     job = _Job(program, records, options, sampled, hot_enough, described)
     outcomes = [Outcome(index, SKIPPED) for index in records.spans if index in skipped]
     wanted = [index for index in records.spans if index not in skipped]

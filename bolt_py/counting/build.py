@@ -6,6 +6,8 @@ from functools import partial
 import numpy as np
 
 from bolt_py.arrays import Ints, align_up, ints
+from bolt_py.counting import runtime
+from bolt_py.counting.functions import Batch, find_fork_targets, instrument_batch
 from bolt_py.elf import constants as c
 from bolt_py.elf.segment_builder import SegmentBuilder
 from bolt_py.emit.fragment import COUNTER, RUNTIME
@@ -13,8 +15,6 @@ from bolt_py.emit.linker import Placement, Translation, find_locks, link, place_
 from bolt_py.emit.output import Output
 from bolt_py.emit.patches import Patches, patch_entries
 from bolt_py.errors import UnsupportedError
-from bolt_py.instrument import runtime
-from bolt_py.instrument.functions import Batch, find_fork_targets, instrument_batch
 from bolt_py.lift.program import Program
 from bolt_py.lift.selection import SKIPPED, select_functions
 from bolt_py.options import InstrumentOptions

@@ -62,8 +62,9 @@ class LineTable:
         self._header = reader.data[start : header.end]  # It holds the file names.
         self.sequences = self._decode(unit, reader.offset, reader.end)
         live = [each for each in self.sequences if is_live(unit.sections, each.rows[0].address)]
-        self._live = sorted(live[::-1], key=lambda each: each.rows[0].address)  # The first wins.
-        self._starts = [each.rows[0].address for each in self._live]
+        by_start = {each.rows[0].address: each for each in reversed(live)}  # The first wins.
+        self._starts = sorted(by_start)
+        self._live = [by_start[start] for start in self._starts]
         self._addresses = [[row.address for row in each.rows] for each in self._live]
 
     def _decode(self, unit: Unit, start: int, end: int) -> list[Sequence]:

@@ -156,9 +156,10 @@ class _Tally:
             if source in stacks:
                 samples = self._innermost(stacks[source], 0)
                 location = self._decode(stacks[source][-1])[0]
-                targets = samples.calls[location]
-                targets[entries[target]] += count
-                samples.lines[location] = max(samples.lines[location], targets.total())
+                samples.calls[location][entries[target]] += count
+                # Outside inlined code, llvm-profgen has a line run at least as often as its calls.
+                least = samples.calls[location].total() if len(stacks[source]) == 1 else 0
+                samples.lines[location] = max(samples.lines[location], least)
 
     def _innermost(self, stack: Stack, executed: int) -> _Samples:
         """The samples of the stack's last frame. Adds `executed` to each total on the way."""

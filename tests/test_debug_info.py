@@ -59,13 +59,11 @@ class Pair:
 
 
 def optimize(directory, compiler, sources, *flags):
-    old, new = directory / "old", directory / "new"
+    old = directory / "old"
     run(tool(compiler), "-O2", *flags, *sources, "-o", old)
-    counts = toolchain.train(old, STEPS)
-    done = run(tool("bolt"), old, "-data", counts, "-o", new, "-update-debug-sections")
-    optimized = toolchain.Optimized(old, counts, new, None)
-    optimized.assert_same(STEPS)
-    return Pair(old, new, sources, done.stdout + done.stderr, optimized.address_map())
+    new = toolchain.optimize(old, toolchain.train(old, STEPS), update_debug_sections=True)
+    new.assert_same(STEPS)
+    return Pair(old, new.path, sources, " ".join(new.result.warnings), new.address_map())
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +76,7 @@ def pair(request, built, tmp_path_factory):
     name = request.param
     if name not in built:
         built[name] = optimize(tmp_path_factory.mktemp("debug"), *BUILDS[name])
-    assert "no debug information" not in built[name].messages
+    assert not built[name].messages
     return built[name]
 
 
@@ -199,7 +197,7 @@ def test_each_unit_sees_its_own_statics(pair):
 )
 def test_unsupported_dwarf_gives_a_warning_and_a_working_binary(tmp_path, flag, warning):
     result = optimize(tmp_path, "gcc", C, "-g", flag)
-    assert warning in " ".join(result.messages.split())
+    assert warning in result.messages
     old, new = read_binary(result.old), read_binary(result.new)
     assert new.content(new.section(".debug_info")) == old.content(old.section(".debug_info"))
 

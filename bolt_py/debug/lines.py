@@ -126,7 +126,8 @@ class LineTable:
         return len(body).to_bytes(4, "little") + body
 
     def _encode_sequence(self, sequence: Sequence) -> bytes:
-        last = Row(sequence.rows[0].address, is_stmt=self._default_is_stmt)
+        # The first file is always stated: GNU addr2line 2.40 has the wrong default for DWARF 5.
+        last = Row(sequence.rows[0].address, file=-1, is_stmt=self._default_is_stmt)
         program = bytearray(_extended(SET_ADDRESS + last.address.to_bytes(8, "little")))
         for row in sequence.rows:
             if row.file != last.file:

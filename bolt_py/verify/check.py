@@ -1,0 +1,99 @@
+"""The verifier's entry point: one call for each thing that it establishes."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from bolt_py.elf import address_map as maps
+from bolt_py.elf.binary import Binary
+from bolt_py.elf.reader import Reader
+from bolt_py.errors import BadInputError
+from bolt_py.verify.copies import check_copies
+from bolt_py.verify.flow import Flow, check_flow
+from bolt_py.verify.frames import check_frames, read_tables
+from bolt_py.verify.functions import read_functions
+from bolt_py.verify.headers import check_headers, check_with_lief
+from bolt_py.verify.image import Evictions, check_image
+from bolt_py.verify.old_code import check_old_code, check_stale_copies, read_code_patches
+from bolt_py.verify.patches import (
+    check_entries,
+    check_listed_targets,
+    check_table_entries,
+    read_pointer_patches,
+)
+from bolt_py.verify.subject import Subject
+from bolt_py.verify.unwind import check_unwinding
+from bolt_py.verify.values import Redirections, check_agreement, check_stale_data
+from bolt_py.workers import Workers
+
+
+@dataclass(frozen=True)
+class Verified:
+    """How much was checked."""
+
+    instructions: int  # Of the new code, without padding.
+    branches: int  # Its direct jumps and calls.
+    patches: int
+    redirected: int  # Addresses whose value has changed.
+    fdes: int  # New ones.
+
+
+def verify(original: Binary, output: Binary, workers: Workers) -> Verified:
+    """Raise VerificationError unless `output` is a faithful rewrite of `original`."""
+    subject = _pair_up(original, output)
+    try:
+        return _check(subject, workers)
+    except BadInputError as error:  # The output holds a table that cannot even be read.
+        raise subject.error(str(error).removeprefix(f"{output.path}: ")) from error
+
+
+def _check(subject: Subject, workers: Workers) -> Verified:
+    check_headers(subject)  # First: it bounds the sizes in the map by the size of the file.
+    evictions = check_image(subject)
+    check_with_lief(subject)  # Before the large arrays exist, since it copies the file.
+    code, operands = check_copies(subject, workers)
+    flow = Flow(subject, code)
+    check_flow(flow)
+    redirected = _check_patches(flow, evictions, operands, workers)
+    tables = read_tables(subject)
+    frame = check_frames(subject, tables)
+    check_unwinding(flow, frame, tables, workers)
+    return Verified(
+        instructions=int((code.role != maps.PADDING).sum()),
+        branches=int(code.listing.is_branch.sum()),
+        patches=len(subject.map.patches),
+        redirected=redirected,
+        fdes=len(frame.fdes),
+    )
+
+
+def _check_patches(
+    flow: Flow, evictions: Evictions, operands: Redirections, workers: Workers
+) -> int:
+    """Returns the number of redirected addresses."""
+    subject = flow.subject
+    check_entries(flow)
+    check_table_entries(flow, evictions)
+    check_listed_targets(flow)
+    values = Redirections.join(
+        [operands, read_code_patches(flow), read_pointer_patches(subject, evictions)]
+    )
+    flow.require(values.site, values.new, values.old, "the pointer", indirect=True)
+    check_agreement(subject, values)
+    redirected = np.unique(values.old[values.old != values.new])
+    check_stale_copies(flow, redirected)
+    check_stale_data(subject, redirected)
+    check_old_code(subject, redirected, workers)
+    return len(redirected)
+
+
+def _pair_up(original: Binary, output: Binary) -> Subject:
+    tables = maps.find_marked_segment(output, maps.MAP_MAGIC)
+    if tables is None:
+        raise BadInputError(f"{output.path}: it has no address map, so bolt did not optimize it")
+    data = output.read(tables.address, tables.file_size)
+    address_map = maps.parse_address_map(Reader.over(f"{output.path}: the address map", data))
+    if address_map.input_digest != hashlib.sha256(original.data).digest():
+        raise BadInputError(f"{output.path}: it was made from another input than {original.path}")
+    return Subject(original, output, address_map, tables, read_functions(original))

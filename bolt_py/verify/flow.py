@@ -1,0 +1,118 @@
+"""Control flow: from every new instruction, execution goes on as it did from the old one.
+
+Two addresses correspond if, after all no-ops and unconditional jumps in each file, execution
+stands at the same old instruction or at a copy of it. Every way out of a copy keeps that
+correspondence, so by induction the output runs the same instructions as the input.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bolt_py.arrays import Bools, Ints, find
+from bolt_py.elf import address_map as maps
+from bolt_py.verify.copies import NewCode
+from bolt_py.verify.subject import NOWHERE, Subject, read_integers
+from bolt_py.verify.walk import ENDBR64, glimpse, settle
+from bolt_py.x86 import listing as x86
+
+ROWS_AT_ONCE = 1 << 16
+
+
+@dataclass(frozen=True)
+class Flow:
+    subject: Subject
+    code: NewCode
+
+    def corresponds(self, new: Ints, old: Ints) -> Bools:
+        """Whether each address of the output does what its address of the input did."""
+        subject, starts = self.subject, self.code.listing.address
+        sound = ~subject.inside_entry_patch(new)
+        moved = subject.is_new(new)
+        sound[moved] = find(starts, new[moved]) >= 0
+        reached = settle(subject.output, new)
+        sound &= ~subject.inside_entry_patch(reached)
+        moved = subject.is_new(reached)
+        rows = find(starts, reached[moved])
+        reached[moved] = np.where(rows >= 0, self.code.old[rows], NOWHERE)
+        return np.asarray(sound & (reached == settle(subject.original, old)) & (reached != NOWHERE))
+
+    def can_replace(self, new: Ints, old: Ints) -> Bools:
+        """As `corresponds`, for the target of an indirect branch: it keeps its endbr64."""
+        marked = read_integers(self.subject.original, old, "<u4") == ENDBR64
+        kept = read_integers(self.subject.output, new, "<u4") == ENDBR64
+        return np.asarray(self.corresponds(new, old) & (kept | ~marked))
+
+    def require(self, sites: Ints, new: Ints, old: Ints, what: str, indirect: bool = False) -> None:
+        sound = self.can_replace(new, old) if indirect else self.corresponds(new, old)
+        if not sound.all():
+            site, found, wanted = (int(column[sound.argmin()]) for column in (sites, new, old))
+            in_copy = self.subject.map.code_address <= site < self.subject.code_end
+            owner = wanted if indirect and not in_copy else None
+            problem = f"{what} leads to {found:#x}, which does not stand for {wanted:#x}"
+            raise self.subject.error_at(site, problem, owner)
+
+
+def check_flow(flow: Flow) -> None:
+    for low in range(0, len(flow.code.old), ROWS_AT_ONCE):
+        rows = np.arange(low, min(low + ROWS_AT_ONCE, len(flow.code.old)))
+        _check_conditional_jumps(flow, rows[flow.code.role[rows] == maps.BRANCH])
+        _check_calls(flow, rows[flow.code.role[rows] == maps.COPY])
+        _check_fall_throughs(flow, rows)
+    _check_jumps(flow)
+
+
+def _check_conditional_jumps(flow: Flow, rows: Ints) -> None:
+    new, old = flow.code.listing[rows], glimpse(flow.subject.original, flow.code.old[rows])
+    inverted = new.condition != old.condition
+    same_test = new.condition >> 1 == old.condition >> 1
+    flow.subject.require(same_test, new.address, "the jump tests another condition")
+    flow.require(new.address, new.target, np.where(inverted, old.end, old.target), "the branch")
+    onward = np.where(inverted, old.target, old.end)
+    flow.require(new.address, new.end, onward, "the fall-through")
+
+
+def _check_calls(flow: Flow, rows: Ints) -> None:
+    rows = rows[flow.code.listing.is_branch[rows]]
+    new = flow.code.listing[rows]
+    end = flow.code.old[rows] + new.size
+    old_targets = end + read_integers(flow.subject.original, end - 4, "<i4")
+    flow.require(new.address, new.target, old_targets, "the call")
+
+
+def _check_fall_throughs(flow: Flow, rows: Ints) -> None:
+    """Nothing is left to check where the next instruction is a copy of the old next one."""
+    code = flow.code
+    role, following = code.role[rows], np.minimum(rows + 1, len(code.old) - 1)
+    old_end = code.old[rows] + code.old_size[rows]
+    onward = ((role == maps.COPY) | (role == maps.GOT_CALL)) & (code.listing.kind[rows] != x86.EXIT)
+    onward &= (code.old[following] != old_end) | (code.role[following] == maps.JUMP)
+    new = code.listing[rows[onward]]
+    flow.require(new.address, new.end, old_end[onward], "the fall-through")
+
+
+def _check_jumps(flow: Flow) -> None:
+    """A jump is the way on from the instruction before it, or stands for its own old address."""
+    code = flow.code
+    rows = np.flatnonzero(code.role == maps.JUMP)
+    rows = rows[~continues_previous(code, rows)]
+    jumps = code.listing[rows]
+    flow.require(jumps.address, jumps.target, code.old[rows], "the jump")
+    jumps = code.listing[code.role == maps.JUMP]
+    sound = ~flow.subject.is_new(jumps.target) | (find(code.listing.address, jumps.target) >= 0)
+    sound &= ~flow.subject.inside_entry_patch(jumps.target)
+    flow.subject.require(sound, jumps.address, "the jump lands inside an instruction")
+
+
+def continues_previous(code: NewCode, rows: Ints) -> Bools:
+    """Which jumps have the old address of the instruction that runs on into them."""
+    previous = np.maximum(rows - 1, 0)
+    distance = code.old[rows] - code.old[previous]
+    within = (distance >= 0) & (distance < code.old_size[previous])
+    return np.asarray(within & runs_on(code, previous) & (rows > 0))
+
+
+def runs_on(code: NewCode, rows: Ints) -> Bools:
+    """Which instructions stand for old ones and may be followed by the next."""
+    kind = code.listing.kind[rows]
+    return np.asarray((code.role[rows] != maps.PADDING) & (kind != x86.EXIT) & (kind != x86.JMP))

@@ -1,7 +1,7 @@
 """From a recording's branches and straight-line traces to the edges that fdata lists."""
 
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -113,8 +113,15 @@ def _follow(program: Program, function: Function, traces: list[list[int]], rows:
                 first -= 1
         changes[first] += count
         changes[last] -= count
+    arrivals = Counter(target for _, target in function.edges())
     for block, count in zip(blocks, accumulate(changes)):
-        if count:
+        if not count:
+            continue
+        # To LLVM, a conditional jump and the jump after it end one block together.
+        number = function.block_at[block.end]
+        following = function.blocks[number]
+        paired = block.exit == x86.JCC and following.exit == x86.JMP and following.last == block.end
+        if not (paired and arrivals[number] == 1 and function.contains(block.target)):
             rows += (block.last, block.end, count, 0)
     return mismatching
 

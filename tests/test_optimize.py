@@ -1,0 +1,230 @@
+"""What optimized files look like to the loader, to debuggers and to packaging tools."""
+
+import re
+import shutil
+import struct
+
+import pytest
+from toolchain import HAZARDS, build, optimize, run, symbols, tool, train
+
+from bolt_py import pipeline, workers
+from bolt_py.elf import address_map
+from bolt_py.elf.binary import read_binary
+from bolt_py.options import InstrumentOptions
+
+BRANCHY = r"""
+#include "hazard.h"
+KEEP u64 seldom(u64 x) { return opaque(x) / 7; }
+KEEP u64 often(u64 x) { return opaque(x) * 3; }
+KEEP u64 choose(u64 x, int eval) {
+    u64 sum = opaque(x);
+    if (__builtin_expect(eval && x % 2, 1)) sum += seldom(x) * seldom(sum + 1) + seldom(x + 2);
+    else sum ^= often(x);
+    return opaque(sum) + 1;
+}
+static u64 (*volatile pointer)(u64, int) = choose;
+static void run(int eval) { for (u64 i = 0; i < ROUNDS; i++) note(pointer(i, eval)); }
+"""
+
+
+@pytest.fixture
+def branchy(tmp_path):
+    return build(BRANCHY, tmp_path / "app")
+
+
+def test_the_hot_path_falls_through_and_cold_blocks_stay(branchy):
+    optimized = optimize(branchy)
+    optimized.assert_same("eval")
+    result, choose = optimized.result, optimized.function("choose")
+    assert result.coverage > 0.99
+    assert result.after.taken <= result.before.taken - 19_000
+    assert 0 < choose.moved_bytes < choose.size
+    names = symbols(optimized.path)
+    assert (names["choose"], names["choose.org.0"]) == (choose.new_address, choose.address)
+    assert names["seldom"] == symbols(branchy)["seldom"]
+
+
+def test_options_change_the_layout(branchy):
+    counters = train(branchy)
+    default = optimize(branchy, counters)
+    whole = optimize(branchy, counters, split_functions=False)
+    whole.assert_same("eval")
+    assert whole.function("choose").moved_bytes >= whole.function("choose").size - 16
+    assert whole.function("choose").moved_bytes > default.function("choose").moved_bytes
+    plain = optimize(
+        branchy, counters, split_functions=False, reorder_blocks="none", reorder_functions="none"
+    )
+    plain.assert_same("eval")
+    assert plain.result.after.taken > default.result.after.taken
+    moved = sorted((f.address, f.new_address) for f in plain.result.functions if not f.reason)
+    assert [new for _, new in moved] == sorted(new for _, new in moved)
+    for order in ("c3", "exec-count"):
+        optimize(branchy, counters, reorder_functions=order).assert_same("eval")
+    skipping = optimize(branchy, counters, skip_functions=("cho+se", "run/1"))
+    assert skipping.function("choose").reason == skipping.function("run").reason != ""
+    assert skipping.function("often").new_address
+
+
+def test_the_same_bytes_for_any_number_of_workers(tmp_path, monkeypatch):
+    monkeypatch.setattr(workers, "BATCH_BYTES", 64)
+    program = build(HAZARDS / "eh_specs.cpp", tmp_path / "app", "-std=gnu++14", "-w")
+    counters, outputs = train(program), set()
+    for count in (1, 3):
+        options = InstrumentOptions(thread_count=count)
+        pipeline.instrument(program, tmp_path / "inst", options)
+        optimized = optimize(program, counters, thread_count=count)
+        outputs.add((optimized.path.read_bytes(), (tmp_path / "inst").read_bytes()))
+    assert len(outputs) == 1
+
+
+@pytest.mark.parametrize("style", ["sha1", "md5", "none"])
+def test_the_output_has_its_own_build_id(style, tmp_path):
+    program = build(BRANCHY, tmp_path / "app", f"-Wl,--build-id={style}")
+    optimized = optimize(program)
+    optimized.assert_same("eval")
+    old, new = (
+        re.findall(r"Build ID: (\w+)", run("readelf", "-n", p).stdout)
+        for p in (program, optimized.path)
+    )
+    assert len(new) == 1 and new != old
+    assert style == "none" or read_binary(optimized.path).build_id_note.offset < 4096
+
+
+@pytest.mark.parametrize(
+    ("flags", "redirected"),
+    [
+        (["-pie"], True),
+        (["-fno-pie", "-no-pie"], False),
+        (["-fno-pie", "-no-pie", "-Wl,--emit-relocs"], True),
+        (["-rdynamic"], False),
+    ],
+)
+def test_pointers_change_only_when_all_are_known(flags, redirected, tmp_path):
+    optimized = optimize(build(BRANCHY, tmp_path / "app", *flags))
+    optimized.assert_same("eval")
+    data, place = read_binary(optimized.path), symbols(optimized.original)["pointer"]
+    listed = run("readelf", "-rW", optimized.path).stdout
+    addend = re.search(rf"0*{place:x} .* R_X86_64_RELATIVE +(\w+)", listed)
+    value = int(addend[1], 16) if addend else struct.unpack("<Q", data.read(place, 8))[0]
+    choose = optimized.function("choose")
+    assert value == (choose.new_address if redirected else choose.address)
+
+
+def test_calls_of_libraries_skip_the_plt(tmp_path):
+    optimized = optimize(
+        build(HAZARDS / "cet.c", tmp_path / "app", "-fcf-protection=full", "-Wl,-z,lazy")
+    )
+    optimized.assert_same("eval")
+    assert address_map.GOT_CALL in optimized.address_map().pieces[:, 0]
+
+
+def test_a_moved_probe_gets_a_note(tmp_path):
+    optimized = optimize(build(HAZARDS / "usdt.c", tmp_path / "app"))
+    optimized.assert_same("eval")
+    serve = optimized.function("serve")
+    sites = [
+        int(site, 16)
+        for site in re.findall(r"Location: (\w+)", run("readelf", "-n", optimized.path).stdout)
+    ]
+    assert serve.address in sites and serve.new_address in sites
+
+
+@pytest.mark.parametrize("link", ["-pie", "-no-pie", "-static", "-static-pie"])
+@pytest.mark.parametrize("linker", ["bfd", "lld", "mold"])
+def test_outputs_survive_packaging(linker, link, tmp_path):
+    program = build(HAZARDS / "strip_output.cpp", tmp_path / "app", link, linker=linker)
+    if run(program, "eval", check=False).returncode:
+        pytest.skip("this linker cannot make such a program")
+    mine = "(?!_ZL6recordm|_ZL3runi|main|__cxa_throw|_Unwind_RaiseException).*"
+    instrumented = tmp_path / "app.inst"
+    options = InstrumentOptions(counter_file=tmp_path / "counts", skip_functions=(mine,))
+    pipeline.instrument(program, instrumented, options)
+    run(instrumented, "eval")
+    optimized, expected = optimize(program, tmp_path / "counts"), run(program, "eval").stdout
+    assert optimized.function("_ZL6recordm").new_address
+    assert optimized.result.warnings == ()
+    complaints = [
+        run("readelf", "-a", path).stderr.replace(str(path), "")
+        for path in (program, optimized.path)
+    ]
+    assert set(complaints[1].splitlines()) <= set(complaints[0].splitlines())
+    edits = [["strip"], ["objcopy"], ["llvm-strip"], ["eu-strip"]]
+    edits += [] if "static" in link else [["patchelf", "--set-rpath", "/a/rather/long/path" * 9]]
+    for name, *arguments in edits:
+        copy = shutil.copy(optimized.path, tmp_path / name)
+        assert run(tool(name), *arguments, copy).stderr == "", name
+        assert run(copy, "eval").stdout == expected, name
+
+
+@pytest.mark.parametrize("flags", [[], ["-g"]])
+def test_gdb_breaks_by_name_and_unwinds_from_both_bodies(flags, tmp_path):
+    optimized = optimize(build(BRANCHY, tmp_path / "app", *flags))
+    commands = ["break choose", "run eval", "bt", "delete", "break often", "continue", "bt"]
+    commands += ["delete", "break seldom", "continue", "bt"]
+    output = run(
+        tool("gdb"), "-nx", "-batch", *(f"-ex={c}" for c in commands), optimized.path
+    ).stdout
+    traces = [
+        re.findall(r"^#\d+ +(?:0x\w+ in )?(\w+)", part, re.M)
+        for part in output.split("\n#0")[1:]
+        for part in ["#0" + part]
+    ]
+    assert traces == [
+        ["choose", "run", "main"],
+        ["often", "choose", "run", "main"],
+        ["seldom", "choose", "run", "main"],
+    ]
+
+
+def test_a_file_without_section_headers(tmp_path):
+    program = build(HAZARDS / "eh_cleanup.cpp", tmp_path / "app")
+    data = bytearray(program.read_bytes())
+    data[0x28:0x30], data[0x3C:0x40] = bytes(8), bytes(4)
+    program.write_bytes(data)
+    optimized = optimize(program)
+    assert optimized.result.functions_moved >= 4
+    optimized.assert_same("eval")
+
+
+def test_an_appended_payload_stays_at_the_end(branchy):
+    branchy.write_bytes(branchy.read_bytes() + b"an archive")
+    assert optimize(branchy).path.read_bytes().endswith(b"an archive")
+
+
+def test_new_code_goes_into_a_gap_within_reach(tmp_path):
+    flags = "-fno-pie", "-no-pie", "-Wl,--section-start=.far=0x90000000"
+    optimized = optimize(build(HAZARDS / "far_segments.c", tmp_path / "app", *flags))
+    optimized.assert_same("eval")
+    assert optimized.function("fetch").new_address < 0x8000_0000
+
+
+def test_a_computed_goto_stays_in_the_copy(tmp_path):
+    source = (
+        (HAZARDS / "goto_labels.c").read_text().replace("CHECK(thread[length - 1] == &&stop);", "")
+    )
+    optimized = optimize(build(source, tmp_path / "app"))
+    optimized.assert_same("eval")
+    assert list(optimized.address_map().patches[:, 0]).count(address_map.POINTER) >= 4
+
+
+def test_timer_samples_move_the_sampled_functions(branchy):
+    profile = branchy.with_name("samples.fdata")
+    profile.write_text("no_lbr cpu-clock:u:\n1 choose 0 900\n1 often 0 700\n1 run/1 0 300\n")
+    optimized = optimize(branchy, profile)
+    optimized.assert_same("eval")
+    assert optimized.result.estimated
+    assert optimized.function("choose").new_address
+    assert "too few" in optimized.result.warnings[0]
+
+
+def test_a_function_of_many_blocks(tmp_path):
+    body = "".join(f"cmp ${i}, %rdi\\n jne 1f\\n add ${i}, %rax\\n1:\\n" for i in range(5000))
+    source = f"""
+    #include "hazard.h"
+    u64 big(u64 x);
+    ASM("func big\\n xor %eax, %eax\\n {body} ret\\n endfunc big");
+    static void run(int eval) {{ for (u64 i = 0; i < 5000; i += eval ? 1 : 7) CHECK(big(i) == i); note(eval); }}
+    """
+    optimized = optimize(build(source, tmp_path / "app"))
+    optimized.assert_same("eval")
+    assert optimized.result.after.taken < optimized.result.before.taken / 100

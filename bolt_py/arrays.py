@@ -18,6 +18,12 @@ def joined(parts: Sequence[Ints]) -> Ints:
     return np.concatenate(parts) if len(parts) else ints([])
 
 
+def distinct(*parts: Ints) -> Ints:
+    """The sorted values of all parts, once each. `np.unique` hashes, which is far slower."""
+    values = np.sort(joined(parts))
+    return values[np.append(True, values[1:] != values[:-1])] if len(values) else values
+
+
 def find(keys: Ints, values: Ints) -> Ints:
     """The index of each value in the sorted `keys`, or -1."""
     if not len(keys):

@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
-from bolt_py.arrays import align_up, ints, joined
+from bolt_py.arrays import align_up, distinct, ints
 from bolt_py.elf import constants as c
 from bolt_py.elf.header_room import Where, plan_headers
 from bolt_py.elf.probes import PROBE_SECTION
@@ -42,7 +40,7 @@ class Output:
         segment_count: int,
     ) -> "Output":
         binary, words = program.binary, program.pointers.words
-        used = np.unique(joined([program.taken_addresses, program.read_addresses, words.target]))
+        used = distinct(program.taken_addresses, program.read_addresses, words.target)
         plan = plan_headers(binary, count_added_headers(binary, segment_count), used)
         warnings = []
         if plan.where is Where.IN_NEW_SEGMENT:

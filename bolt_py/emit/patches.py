@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bolt_py.arrays import Bools, Ints, between, find, ints, joined, windows
+from bolt_py.arrays import Bools, Ints, between, distinct, find, ints, joined, windows
 from bolt_py.elf import address_map as kinds
 from bolt_py.elf.binary import Binary
 from bolt_py.emit.linker import Placement, Translation
@@ -165,8 +165,9 @@ def find_redirectable(program: Program) -> Ints:
         symbols.values[symbols.has_address],
         program.static_relocations.narrow_targets,
     ]
-    used = np.union1d(words.target, program.taken_addresses)
-    return np.setdiff1d(np.intersect1d(used, program.regions.starts), joined(stuck))
+    used = distinct(words.target, program.taken_addresses)
+    starts = program.regions.starts
+    return starts[(find(used, starts) >= 0) & (find(distinct(*stuck), starts) < 0)]
 
 
 def choose_redirected(program: Program, placement: Placement, entries: Ints) -> Translation:

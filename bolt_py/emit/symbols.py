@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bolt_py.arrays import find, ints
+from bolt_py.arrays import distinct, find, ints
 from bolt_py.elf import constants as c
 from bolt_py.elf.headers import raw
 from bolt_py.elf.symbols import SYMBOL
@@ -27,7 +27,7 @@ def write_symbols(program: Program, placement: Placement, writer: Writer) -> Non
         strings.extend(raw(name) + b"\0")
 
     functions = np.flatnonzero(source.is_function)
-    starts = np.unique(program.regions.starts[ints([f.function for f in placement.fragments])])
+    starts = distinct(program.regions.starts[ints([f.function for f in placement.fragments])])
     aliases: dict[int, list[int]] = {}
     for index in functions[find(starts, source.values[functions]) >= 0].tolist():
         aliases.setdefault(int(source.values[index]), []).append(index)

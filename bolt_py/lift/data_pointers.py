@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from bolt_py.arrays import Bools, Ints, find, find_range, ints, joined, windows
+from bolt_py.arrays import Bools, Ints, distinct, find, find_range, ints, joined, windows
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
 from bolt_py.elf.headers import Section
@@ -69,7 +69,7 @@ def find_data_pointers(
     registered = [words.target[likely & within(special, words.place)]]
     registered += [distances[area] for area in special]
     everywhere = list(distances.values())
-    return DataPointers(words, *(np.unique(joined(p)) for p in (everywhere, held, registered)))
+    return DataPointers(words, *(distinct(*p) for p in (everywhere, held, registered)))
 
 
 def within(areas: list[Section], addresses: Ints) -> Bools:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bolt_py.arrays import Ints, find, ints, joined
+from bolt_py.arrays import Ints, distinct, find, ints
 from bolt_py.elf import constants as c
 from bolt_py.elf.address_map import COUNTERS_MAGIC, MAP_MAGIC, find_marked_segment
 from bolt_py.elf.binary import Binary
@@ -80,7 +80,7 @@ class Program:
         """Where one function's code calls or jumps into another's, sorted."""
         rows = self.survey.relative
         rows = rows[np.isin(rows.use, (CALLED, JUMPED, BRANCHED))]
-        return np.unique(rows.target[self.owners_of(rows.end - 1) != self.owners_of(rows.target)])
+        return distinct(rows.target[self.owners_of(rows.end - 1) != self.owners_of(rows.target)])
 
     @cached_property
     def taken_addresses(self) -> Ints:
@@ -90,7 +90,7 @@ class Program:
     @cached_property
     def read_addresses(self) -> Ints:
         """The addresses that instructions or tracers read or write, sorted."""
-        return np.union1d(self._targets(READ), ints(sorted(self.probe_sites)))
+        return distinct(self._targets(READ), ints(sorted(self.probe_sites)))
 
     @cached_property
     def header_addresses(self) -> Ints:
@@ -109,7 +109,7 @@ class Program:
             *(table.values[table.has_address] for table in tables),
             *(self.header_addresses, self.static_relocations.narrow_targets),
         ]
-        return np.unique(joined(places))
+        return distinct(*places)
 
     def prepare(self) -> None:
         """Compute what workers will need, so that they share it."""
@@ -117,7 +117,7 @@ class Program:
 
     def _targets(self, *uses: int) -> Ints:
         both = (self.survey.relative, self.survey.absolute)
-        return np.unique(joined([rows.target[np.isin(rows.use, uses)] for rows in both]))
+        return distinct(*(rows.target[np.isin(rows.use, uses)] for rows in both))
 
 
 def check_supported(binary: Binary) -> None:
@@ -180,7 +180,7 @@ def _find_parents(frame: EhFrame, regions: Regions, survey: Survey, pointers: Da
     inward = jumps.target != regions.starts[targets]
     suspects = {*sources[inward].tolist(), *targets[inward | (jumps.use == BRANCHED)].tolist()}
     used = rows.target[(rows.use == CALLED) | (rows.use == TAKEN)]
-    is_used = find(np.unique(used), regions.starts) >= 0
+    is_used = find(distinct(used), regions.starts) >= 0
 
     def is_cold(index: int) -> bool:
         region = regions.all[index]

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from bolt_py.arrays import Bools, Ints, find, ints, joined, windows
+from bolt_py.arrays import Bools, Ints, distinct, find, ints, joined, windows
 from bolt_py.elf.binary import Binary
 from bolt_py.lift.regions import Regions
 from bolt_py.workers import Workers
@@ -55,7 +55,7 @@ def survey_code(binary: Binary, regions: Regions, workers: Workers) -> Survey:
     unsound = np.concatenate([np.zeros(0, bool), *(part[2] for part in found)])
     relative, absolute = (References.join([part[i] for part in found]) for i in (0, 1))
     guesses = _guess(binary, regions.starts[~unsound], regions.ends[~unsound])
-    return Survey(relative, absolute, guesses, unsound, np.unique(joined([p[3] for p in found])))
+    return Survey(relative, absolute, guesses, unsound, distinct(*(p[3] for p in found)))
 
 
 def _sweep(
@@ -132,5 +132,5 @@ def _guess(binary: Binary, starts: Ints, ends: Ints) -> Ints:
             found += [far[near], (here + 2 + byte[at + 1].view(np.int8))[short]]
             found += [far[this & 0xC7 == 5] + immediate for immediate in (0, 1, 2, 4)]
             if not binary.relocatable:
-                found.append(np.unique(word[at]).astype(np.int64))
-    return np.unique(joined(found))
+                found.append(distinct(word[at].astype(np.int64)))
+    return distinct(*found)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class AddressProfile:
     def is_sampled(self) -> bool:
         return len(self.samples) > 0
 
-    @property
+    @cached_property
     def total(self) -> int:
         return sum(self.branches[:, 2].tolist()) + sum(self.samples[:, 1].tolist()) + self.unmatched
 

@@ -3,8 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 
-import numpy as np
-
+from bolt_py.arrays import distinct
 from bolt_py.elf import address_map as maps
 from bolt_py.elf.binary import Binary
 from bolt_py.elf.reader import Reader
@@ -81,7 +80,7 @@ def _check_patches(
     )
     flow.require(values.site, values.new, values.old, "the pointer", indirect=True)
     check_agreement(subject, values)
-    redirected = np.unique(values.old[values.old != values.new])
+    redirected = distinct(values.old[values.old != values.new])
     check_stale_copies(flow, redirected)
     check_stale_data(subject, redirected)
     check_old_code(subject, redirected, workers)

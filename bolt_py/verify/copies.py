@@ -6,10 +6,11 @@ displacement decodes the same way, so its operand is read from the same place.
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
-from bolt_py.arrays import Bools, Bytes, Ints, find, find_range, ints, joined
+from bolt_py.arrays import Bools, Bytes, Ints, distinct, find, find_range, ints, joined
 from bolt_py.elf import address_map as maps
 from bolt_py.elf import constants as c
 from bolt_py.verify.subject import NOWHERE, Subject, read_integers, spread
@@ -41,10 +42,8 @@ def check_copies(subject: Subject, workers: Workers) -> tuple[NewCode, Redirecti
     """Returns the new code, and the addresses that it yields in place of old ones."""
     _check_sources(subject)
     marks = np.arange(subject.map.code_address, subject.code_end, BATCH_BYTES)
-    cuts = np.unique(
-        joined([ints([0, len(subject.map.pieces)]), subject.pieces_at(marks)])
-    ).tolist()
-    spans = list(zip(cuts, cuts[1:]))
+    cuts = distinct(joined([ints([0, len(subject.map.pieces)]), subject.pieces_at(marks)])).tolist()
+    spans = list(pairwise(cuts))
     check = partial(_check_span, subject)
     found = list(workers.map("Checking copies", check, spans, [BATCH_BYTES] * len(spans)))
     parts = [code for code, _ in found]
@@ -140,7 +139,7 @@ def _check_copied(subject: Subject, new: x86.Listing, old: Ints) -> Redirections
     differs = differs != read_integers(subject.original, spread(old, sizes), "u1")
     owner, places = owner[differs], places[differs]
     stray = (places < field[owner]) | (places >= field[owner] + 4)
-    changed = np.unique(owner[stray]).tolist()
+    changed = distinct(owner[stray]).tolist()
     found = [_changed_immediate(subject, new, row, int(old[row]), field) for row in changed]
 
     rows = np.flatnonzero(new.uses_rip)

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from bolt_py.arrays import Ints, find_range, ints, joined
+from bolt_py.arrays import Ints, distinct, find_range, ints, joined
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
 from bolt_py.elf.eh_frame import EhFrame, Fde, read_eh_frame
@@ -67,7 +65,7 @@ def read_functions(binary: Binary) -> Functions:
     area_ends = ints([area.end for area in binary.code_areas])
     symbol_ends = (values + sizes)[loose]
     edges = [index.starts, index.ends, values[loose], symbol_ends[index.locate(symbol_ends) < 0]]
-    cuts = np.unique(joined([*edges, area_starts, area_ends]))
+    cuts = distinct(*edges, area_starts, area_ends)
     in_code = find_range(area_starts, area_ends, cuts[:-1]) >= 0
-    entries = np.unique(joined([index.starts, values]))
+    entries = distinct(index.starts, values)
     return Functions(frame, index, *tables, entries, cuts[:-1][in_code], cuts[1:][in_code])

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from bolt_py.arrays import Bools, Ints, find, find_range, ints, joined, windows
+from bolt_py.arrays import Bools, Ints, distinct, find, find_range, ints, joined, windows
 from bolt_py.elf import address_map as maps
 from bolt_py.verify.flow import Flow
 from bolt_py.verify.subject import Subject, read_integers
@@ -55,7 +55,7 @@ def check_old_code(subject: Subject, redirected: Ints, workers: Workers) -> None
     fields = joined([subject.patched(maps.DISPLACEMENT), subject.patched(maps.IMMEDIATE)])
     subject.require(functions.locate(fields) >= 0, fields, "the patched operand is not in code")
     suspects = _find_suspects(subject, redirected, workers)
-    tiles = np.unique(functions.locate(joined([fields, suspects])))
+    tiles = distinct(functions.locate(joined([fields, suspects])))
     sizes = functions.ends[tiles] - functions.starts[tiles]
     patched = subject.patched(maps.DISPLACEMENT), subject.patched(maps.IMMEDIATE)
     check = partial(_check_functions, subject, redirected, suspects, *patched)
@@ -77,7 +77,7 @@ def _find_suspects(subject: Subject, redirected: Ints, workers: Workers) -> Ints
     ]
     scan = partial(_scan, subject, redirected)
     sizes = [high - low for low, high in spans]
-    return np.unique(joined(list(workers.map("Scanning old code", scan, spans, sizes))))
+    return distinct(joined(list(workers.map("Scanning old code", scan, spans, sizes))))
 
 
 def _scan(subject: Subject, redirected: Ints, spans: list[tuple[int, int]]) -> Ints:

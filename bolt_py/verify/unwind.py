@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bolt_py.arrays import Bools, Ints, ints
+from bolt_py.arrays import Bools, Ints, distinct, ints
 from bolt_py.elf import address_map as maps
 from bolt_py.elf import pointers
 from bolt_py.elf.cfi import read_rows
@@ -113,7 +113,7 @@ def _check_fdes(
     owners = subject.functions.index.locate(code.old[rows])
     subject.require(owners >= 0, code.listing.address[rows], "the old instruction had no FDE")
     _check_personalities(subject, known, fdes, code.listing.address[rows], owners)
-    new, old = _read_both(subject, frame, tables, fdes, np.unique(owners))
+    new, old = _read_both(subject, frame, tables, fdes, distinct(owners))
 
     sizes = code.listing.size[rows].astype(np.int64)
     places = spread(code.listing.address[rows], sizes)

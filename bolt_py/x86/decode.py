@@ -4,54 +4,30 @@ Capstone's Python objects are fifty times slower than its C array, and its opera
 not always right, so only the length and the id of each instruction are taken from it.
 """
 
-import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from functools import cache
 
-import capstone
 import numpy as np
 from capstone import x86_const
 
-from bolt_py.arrays import Bools, Ints, ints, joined, windows
+from bolt_py.arrays import Ints, ints, joined, windows
+from bolt_py.x86.sweep import (
+    LEGACY_PREFIXES,
+    MAX_INSTRUCTION_SIZE,
+    ONE_BYTE_MODRM,
+    TWO_BYTE_MODRM,
+    byte_set,
+    engine,
+    sweep_pieces,
+)
 
 # What an instruction does to control flow, as far as moving it is concerned.
 PLAIN, NOP, CALL, INDIRECT_CALL, XBEGIN, JCC, JMP, INDIRECT_JMP, RET, RIGID = range(10)
 ENDBR64 = b"\xf3\x0f\x1e\xfa"
 UD2 = b"\x0f\x0b"
-MAX_INSTRUCTION_SIZE = 15
-CHUNK_SIZE = 1 << 16  # Capstone needs 248 bytes for each instruction.
 LEA = 0x8D
 
-_RECORD = np.dtype(
-    {
-        "names": ["id", "size"],
-        "formats": ["<u4", "<u2"],
-        "offsets": [capstone._cs_insn.id.offset, capstone._cs_insn.size.offset],
-        "itemsize": ctypes.sizeof(capstone._cs_insn),
-    }
-)
-
-
-def _byte_set(*members: int | range) -> Bools:
-    table = np.zeros(256, bool)
-    for member in members:
-        table[member] = True
-    return table
-
-
-_PREFIXES = _byte_set(
-    0x26, 0x2E, 0x36, 0x3E, range(0x40, 0x50), range(0x64, 0x68), 0xF0, 0xF2, 0xF3
-)
-_ONE_BYTE_MODRM = _byte_set(
-    *(range(row, row + 4) for row in range(0, 0x40, 8)),
-    *(0x63, 0x69, 0x6B, range(0x80, 0x90), 0xC0, 0xC1, 0xC6, 0xC7),
-    *(range(0xD0, 0xD4), range(0xD8, 0xE0), 0xF6, 0xF7, 0xFE, 0xFF),
-)
-_TWO_BYTE_MODRM = ~_byte_set(
-    *(range(0x05, 0x0A), 0x0B, 0x0E, range(0x20, 0x24), range(0x30, 0x38), 0x77),
-    *(range(0x80, 0x90), range(0xA0, 0xA3), range(0xA8, 0xAB), range(0xC8, 0xD0)),
-)
+_PREFIXES = LEGACY_PREFIXES | byte_set(range(0x40, 0x50))
 
 
 @dataclass(frozen=True)
@@ -76,30 +52,9 @@ class Instructions:
 _COLUMNS = [column.name for column in fields(Instructions)]
 
 
-@cache
-def _engine() -> capstone.Cs:
-    return capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
-
-
 def disassemble(code: bytes, address: int) -> list[tuple[int, int, str, str]]:
     """Address, size, mnemonic and operands (Intel syntax) of each instruction. Slow."""
-    return list(_engine().disasm_lite(code, address))
-
-
-def _measure(code: bytes) -> tuple[Ints, Ints]:
-    """The id and size of each instruction, up to the first that cannot be decoded."""
-    ids, sizes, done = [], [], 0
-    while done < len(code):
-        chunk, found = code[done : done + CHUNK_SIZE], ctypes.POINTER(capstone._cs_insn)()
-        count = capstone._cs.cs_disasm(_engine().csh, chunk, len(chunk), 0, 0, ctypes.byref(found))
-        if not count:
-            break
-        records = np.frombuffer(ctypes.string_at(found, count * _RECORD.itemsize), _RECORD)
-        capstone._cs.cs_free(found, count)
-        ids.append(records["id"].astype(np.int64))
-        sizes.append(records["size"].astype(np.int64))
-        done += int(sizes[-1].sum())
-    return (ids[0], sizes[0]) if len(ids) == 1 else (joined(ids), joined(sizes))
+    return list(engine().disasm_lite(code, address))
 
 
 def decode(pieces: Sequence[tuple[int, bytes]]) -> tuple[Instructions, list[int], list[int]]:
@@ -108,7 +63,7 @@ def decode(pieces: Sequence[tuple[int, bytes]]) -> tuple[Instructions, list[int]
     Returns the instructions of all pieces, the index at which each piece's begin (and a last
     one for the end), and the number of bytes of each piece that could be decoded.
     """
-    measured = [_measure(code) for _, code in pieces]
+    measured = sweep_pieces([code for _, code in pieces])
     ids, sizes = joined([m[0] for m in measured]), joined([m[1] for m in measured])
     counts = ints([len(m[0]) for m in measured])
     firsts = np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
@@ -141,8 +96,8 @@ def _read_fields(
             (first == 0xC4) | ((first == 0x8F) & (second & 0x38 != 0)),
             first == 0x62,
         ],
-        [3, 2 * _TWO_BYTE_MODRM[second], 3, 4, 5],
-        _ONE_BYTE_MODRM[first].astype(np.int64),
+        [3, 2 * TWO_BYTE_MODRM[second], 3, 4, 5],
+        ONE_BYTE_MODRM[first].astype(np.int64),
     )
     modrm_at = at + distance
     has_modrm = (distance > 0) & (modrm_at < ends)

@@ -1,69 +1,162 @@
 """The `bolt` command."""
 
-import argparse
-import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from bolt_py import pipeline
-from bolt_py.errors import BoltError
-from bolt_py.options import InstrumentOptions, OptimizeOptions
+import bolt_py
+from bolt_py.cli import graphs, summaries
+from bolt_py.cli.arguments import Arguments, UsageError
+from bolt_py.cli.command import begin_job, run_command
+from bolt_py.cli.console import Console
+from bolt_py.cli.flags import Job
+from bolt_py.cli.perf2bolt import run_aggregation
+from bolt_py.cli.stats_json import write_stats
+
+USAGE = """\
+Examples:
+  bolt app -o app.bolt -- {} ARGS...        run `app ARGS...` for a profile, then optimize
+  bolt libx.so -o libx.bolt -- make check   the same for a file that a command uses
+  bolt app -data app.fdata -o app.bolt      optimize with fdata, a counter file or perf.data
+  bolt app -instrument -instrumentation-file=app.counts -o app.inst
+  bolt app -check app.bolt                  verify an output against its input
+
+Makes an x86-64 Linux program or shared library faster by laying out its code anew.
+
+  -o FILE                  the output
+  -measure                 time the command on the input and on the output
+  -save-profile FILE       keep the profile of the command's run
+  -report FILE.html        show what was done, and what is left
+  -update-debug-sections   give moved code its source lines
+  -skip-funcs A,B.*        leave these functions alone
+  -dyno-stats              print executed branches, before and after
+  -stats-json FILE         write the summary as JSON
+  -thread-count N          the number of worker processes
+  -q, -v, --version        say less, say more, print the version
+
+The flags that build scripts pass to llvm-bolt are accepted, with one or two dashes, and @FILE.
+All flags and exit codes: docs/command-line.md
+"""
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    parser.add_argument("binary")
-    for name in (
-        "-o",
-        "-data",
-        "-check",
-        "-instrumentation-file",
-        "-reorder-blocks",
-        "-reorder-functions",
-        "-skip-funcs",
-    ):
-        parser.add_argument(name)
-    parser.add_argument("-thread-count", type=int)
-    for name in (
-        "-instrument",
-        "-instrumentation-file-append-pid",
-        "-update-debug-sections",
-        "-split-functions",
-        "-split-all-cold",
-        "-split-eh",
-    ):
-        parser.add_argument(name, action="store_true")
-    a = parser.parse_args()
-    try:
-        if a.check:
-            print(pipeline.check(a.binary, a.check))
-        elif a.instrument:
-            options = InstrumentOptions(
-                counter_file=Path(a.instrumentation_file),
-                append_pid=a.instrumentation_file_append_pid,
-                thread_count=a.thread_count,
-            )
-            r = pipeline.instrument(a.binary, a.o, options)
-            print(r.functions, r.counters, len(r.left_alone), r.warnings)
-        else:
-            o = pipeline.optimize(
-                a.binary,
-                a.data,
-                a.o,
-                OptimizeOptions(
-                    update_debug_sections=a.update_debug_sections, thread_count=a.thread_count
-                ),
-            )
-            print(
-                o.functions_moved,
-                o.bytes_moved,
-                o.coverage,
-                o.before.taken,
-                o.after.taken,
-                o.output_size / o.input_size,
-                o.warnings,
-            )
-            print([(f.name, round(f.share, 4), f.reason) for f in o.functions if f.reason][:5])
-    except BoltError as error:
-        print(f"bolt: error: {error}", file=sys.stderr)
-        return 1
-    return 0
+def main(words: Sequence[str] | None = None) -> int:
+    return run_command("bolt", USAGE, _run, words)
+
+
+def _run(arguments: Arguments, console: Console) -> None:
+    aggregates = arguments.switch("aggregate-only")
+    jobs = [
+        ("-data", _optimize, "data" in arguments),
+        ("-p", _optimize, "p" in arguments and not aggregates),
+        ("-instrument", _instrument, arguments.switch("instrument")),
+        ("-aggregate-only", run_aggregation, aggregates),
+        ("-check", _check, "check" in arguments),
+        ("a command after --", _train, arguments.command is not None),
+    ]
+    chosen = {name: job for name, job, is_asked in jobs if is_asked}
+    if not chosen:
+        raise UsageError("a profile is needed: give -data FILE, or a command to run: -- {} ARGS...")
+    if len(chosen) > 1:
+        raise UsageError(f"{' and '.join(chosen)} do not go together")
+    if arguments.command is None and (arguments.switch("measure") or "save-profile" in arguments):
+        raise UsageError("-measure and -save-profile need a command to run: -- {} ARGS...")
+    chosen.popitem()[1](arguments, console)
+
+
+def _optimize(arguments: Arguments, console: Console) -> None:
+    binary, output = arguments.binary(), arguments.required_path("o", "the file to write")
+    profile, *others = arguments.paths("data") + arguments.paths("p")
+    if others:
+        raise UsageError("give one profile; merge-fdata and perf2bolt add several up")
+    begin_job(Job.OPTIMIZE, arguments, console)
+    options = _optimize_options(arguments)
+    result = bolt_py.optimize(binary, profile, output, options, progress=console.progress)
+    write_stats(arguments, result)
+    _show_optimization(result, output, arguments, console)
+
+
+def _train(arguments: Arguments, console: Console) -> None:
+    binary, output = arguments.binary(), arguments.required_path("o", "the file to write")
+    if not arguments.command:
+        raise UsageError("the command after -- is missing; {} stands for the binary")
+    begin_job(Job.TRAIN, arguments, console)
+    result = bolt_py.train_and_optimize(
+        binary,
+        arguments.command,
+        output,
+        _optimize_options(arguments),
+        save_profile=arguments.path("save-profile"),
+        progress=console.progress,
+    )
+    _show_optimization(result, output, arguments, console)
+    measured = None
+    if arguments.switch("measure"):
+        measured = bolt_py.measure(binary, output, arguments.command, progress=console.progress)
+        console.warn(measured.warnings)
+        console.show(summaries.describe_measurement(measured))
+    write_stats(arguments, result, measured=measured)
+
+
+def _instrument(arguments: Arguments, console: Console) -> None:
+    binary, output = arguments.binary(), arguments.required_path("o", "the file to write")
+    begin_job(Job.INSTRUMENT, arguments, console)
+    options = bolt_py.InstrumentOptions(
+        counter_file=arguments.path("instrumentation-file")
+        or bolt_py.InstrumentOptions.counter_file,
+        append_pid=arguments.switch("instrumentation-file-append-pid"),
+        skip_functions=arguments.patterns("skip-funcs"),
+        thread_count=arguments.thread_count(),
+    )
+    result = bolt_py.instrument(binary, output, options, progress=console.progress)
+    write_stats(arguments, result)
+    console.warn(result.warnings)
+    console.summarize(
+        summaries.describe_instrumentation(result, output, options.append_pid, console.verbose)
+    )
+
+
+def _check(arguments: Arguments, console: Console) -> None:
+    binary, optimized = arguments.binary(), arguments.text("check")
+    begin_job(Job.CHECK, arguments, console)
+    result = bolt_py.check(
+        binary, optimized, thread_count=arguments.thread_count(), progress=console.progress
+    )
+    write_stats(arguments, result)
+    verified = f"{result.instructions:,} instructions and {result.patches:,} patches verified"
+    console.summarize([f"{optimized} matches {binary}: {verified}"])
+
+
+def _optimize_options(arguments: Arguments) -> bolt_py.OptimizeOptions:
+    chosen: dict[str, Any] = {}  # What is not given keeps the API's default.
+    for name in ("reorder-blocks", "reorder-functions"):
+        if name in arguments:
+            chosen[name.replace("-", "_")] = arguments.text(name)
+    for name in ("split-functions", "split-all-cold", "split-eh", "update-debug-sections"):
+        if name in arguments:
+            chosen[name.replace("-", "_")] = arguments.switch(name)
+    if arguments.switch("print-cfg") or arguments.switch("dump-dot-all"):
+        chosen["describe_functions"] = arguments.patterns("print-only") or ("(?s).*",)
+    return bolt_py.OptimizeOptions(
+        skip_functions=arguments.patterns("skip-funcs"),
+        ignore_build_id=arguments.switch("ignore-build-id"),
+        report=arguments.path("report"),
+        thread_count=arguments.thread_count(),
+        **chosen,
+    )
+
+
+def _show_optimization(
+    result: bolt_py.OptimizeResult, output: Path, arguments: Arguments, console: Console
+) -> None:
+    console.warn(result.warnings)
+    described = [(function, function.graph) for function in result.functions if function.graph]
+    if "print-only" in arguments and not described:
+        console.warn(["-print-only needs -print-cfg or -dump-dot-all, and a function that moved"])
+    for function, graph in described:
+        if arguments.switch("print-cfg"):
+            console.show(graphs.describe_graph(function, graph))
+        if arguments.switch("dump-dot-all"):
+            graphs.write_dot(function, graph)
+    if arguments.switch("dyno-stats"):
+        console.show(summaries.describe_dyno_stats(result))
+    console.summarize(summaries.describe_optimization(result, output, console.verbose))

@@ -1,17 +1,63 @@
 """The `perf2bolt` command."""
 
-import argparse
+from collections.abc import Sequence
 
-from bolt_py import pipeline
-from bolt_py.options import AggregateOptions
+import bolt_py
+from bolt_py.cli.arguments import Arguments, UsageError
+from bolt_py.cli.command import begin_job, run_command
+from bolt_py.cli.console import Console
+from bolt_py.cli.flags import Job
+from bolt_py.cli.stats_json import write_stats
+from bolt_py.cli.summaries import describe_aggregation
+
+USAGE = """\
+Examples:
+  perf record -e cycles:u -j any,u -o perf.data -- ./app
+  perf2bolt app -p perf.data -o app.fdata                               for bolt -data
+  perf2bolt app -p perf.data --profile-format=llvm-sample -o app.prof   for clang
+
+Turns perf recordings of a binary into a profile.
+
+  -p FILE              a recording; repeat it to add several up
+  -o FILE              the profile to write
+  -profile-format F    fdata (the default) or llvm-sample
+  -ba                  use sampled addresses even if there are branch stacks
+  -pa                  the recordings are pre-aggregated text
+  -pid N               use only this process's samples
+  -max-samples N       use only the first N samples
+  -ignore-build-id     use a recording of another build
+  -stats-json FILE     write the summary as JSON
+  -q, -v, --version    say less, say more, print the version
+
+Flags take one or two dashes. All flags and exit codes: docs/command-line.md
+"""
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("binary")
-    parser.add_argument("-p", action="append")
-    parser.add_argument("-o")
-    parser.add_argument("--profile-format", default="fdata")
-    a = parser.parse_args()
-    print(pipeline.aggregate(a.binary, a.p, a.o, AggregateOptions(format=a.profile_format)))
-    return 0
+def main(words: Sequence[str] | None = None) -> int:
+    return run_command("perf2bolt", USAGE, run_aggregation, words)
+
+
+def run_aggregation(arguments: Arguments, console: Console) -> None:
+    if arguments.command is not None:
+        raise UsageError("no command is run here; record it with perf, and name the file with -p")
+    binary = arguments.binary()
+    arguments.required_path("p", "the recording, such as perf.data")
+    output = arguments.required_path("o", "the profile to write")
+    wanted = arguments.text("profile-format")
+    options = bolt_py.AggregateOptions(
+        pre_aggregated=arguments.switch("pa"),
+        basic_events=arguments.switch("ba"),
+        format="llvm-sample" if wanted == "llvm-sample" else "fdata",
+        ignore_build_id=arguments.switch("ignore-build-id"),
+        pid=arguments.number("pid"),
+        max_samples=arguments.number("max-samples"),
+        thread_count=arguments.thread_count(),
+    )
+    begin_job(Job.AGGREGATE, arguments, console)
+    if wanted == "yaml":
+        console.note("writing fdata in place of YAML; bolt and merge-fdata read it")
+    recordings = arguments.paths("p")
+    result = bolt_py.aggregate(binary, recordings, output, options, progress=console.progress)
+    write_stats(arguments, result)
+    console.warn(result.warnings)
+    console.summarize(describe_aggregation(result, output))

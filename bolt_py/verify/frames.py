@@ -89,7 +89,7 @@ def _check_search_table(
         [
             address + ints([fde.offset for fde in old.fdes]),
             new.address + ints([fde.offset for fde in new.fdes]),
-            listed[1::2] - old.address + address,
+            listed[1::2],  # The original records: only parsed ones are sound in the copy.
         ]
     )
     known_places, first = np.unique(known_places, return_index=True)

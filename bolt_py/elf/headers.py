@@ -14,6 +14,7 @@ SECTION_HEADER = struct.Struct("<IIQQQQIIQQ")
 MAX_ADDRESS = 1 << 47
 MAX_SEGMENTS = 1000
 MAX_SECTIONS = 65000
+MAX_SECTION_NAMES = 64 << 20  # In all. Names can share bytes, so the file's size is no bound.
 MACHINES = {3: "32-bit x86", 8: "MIPS", 21: "PowerPC", 22: "s390", 40: "ARM", 183: "AArch64"}
 MACHINES |= {243: "RISC-V", 258: "LoongArch"}
 
@@ -101,6 +102,8 @@ def read_file_header(file: Reader) -> FileHeader:
     if header.machine != c.EM_X86_64 or header.ident[4:6] != b"\2\1":
         number = int.from_bytes(file.data[18:20], "big" if header.ident[5] == 2 else "little")
         machine = MACHINES.get(number, f"ELF machine {number}, class {header.ident[4]}")
+        if (number, header.ident[4]) == (c.EM_X86_64, 1):
+            machine = "the x32 ABI"
         raise UnsupportedError(f"{file.where}: built for {machine}; only x86-64 is supported")
     if header.type not in (c.ET_EXEC, c.ET_DYN):
         kind = {1: "an object file", 4: "a core dump"}.get(header.type, f"ELF type {header.type}")
@@ -148,7 +151,12 @@ def read_sections(file: Reader, header: FileHeader) -> list[Section]:
     offset, size = rows[header.names_index][4:6]
     what = "the section names"
     names = Reader.over(f"{file.where}: .shstrtab", file.at(offset, what).take(size, what))
-    sections = [Section(text(names.at(r[0], "a name").string("a name")), *r[1:]) for r in rows]
+    sections, room = [], MAX_SECTION_NAMES
+    for name_offset, *fields in rows:
+        name = names.at(name_offset, "a name").string("a name")
+        if (room := room - len(name)) < 0:
+            raise names.error(f"the names are above the limit of {MAX_SECTION_NAMES >> 20} MiB")
+        sections.append(Section(text(name), *fields))
     for section in sections:
         what = f"section {section.name!r}"
         if section.file_size:

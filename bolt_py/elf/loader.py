@@ -5,6 +5,7 @@ only on files whose header tables have been checked.
 """
 
 import io
+import warnings
 from enum import Enum
 from itertools import takewhile
 from typing import TYPE_CHECKING
@@ -25,21 +26,22 @@ def count_dynamic_symbols(binary: Binary) -> int:
 def read_loader_view(binary: Binary) -> tuple[list[Segment], list[tuple[int, int]]]:
     """The program headers, and the dynamic entries as tag (its low 32 bits) and value."""
     parsed = _parse(binary, symbols=False)
-    segments = [
-        Segment(
-            _number(s.type) % (1 << 32),
-            s.raw_flags,
-            *(s.file_offset, s.virtual_address, s.physical_address),
-            *(s.physical_size, s.virtual_size, s.alignment),
-        )
-        for s in parsed.segments
-    ]
-    entries = [(_number(entry.tag) % (1 << 32), entry.value) for entry in parsed.dynamic_entries]
+    with warnings.catch_warnings(action="ignore"):  # LIEF warns of each number that it cannot name.
+        segments = [
+            Segment(
+                _number(s.type),
+                s.raw_flags,
+                *(s.file_offset, s.virtual_address, s.physical_address),
+                *(s.physical_size, s.virtual_size, s.alignment),
+            )
+            for s in parsed.segments
+        ]
+        entries = [(_number(entry.tag), entry.value) for entry in parsed.dynamic_entries]
     return segments, list(takewhile(lambda entry: entry[0], entries))
 
 
 def _number(member: Enum | int) -> int:
-    return member if isinstance(member, int) else int(member.value)
+    return (member if isinstance(member, int) else int(member.value)) % (1 << 32)
 
 
 def _parse(binary: Binary, symbols: bool) -> "lief.ELF.Binary":

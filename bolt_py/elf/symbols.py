@@ -25,6 +25,7 @@ SYMBOL = np.dtype(
     ]
 )
 MAX_NAME_LENGTH = 1 << 16
+MAX_NAME_SHARING, SPARE_NAME_BYTES = 16, 64 << 20  # All names, against the size of the file.
 
 
 @dataclass(frozen=True)
@@ -82,4 +83,9 @@ def read_symbols(binary: Binary, kind: int) -> SymbolTable:
 
 def _table(binary: Binary, offset: int, count: int, strings: bytes) -> SymbolTable:
     entries = np.frombuffer(binary.data, SYMBOL, count, offset) if count else np.zeros(0, SYMBOL)
+    ends = np.flatnonzero(np.frombuffer(strings + b"\0", np.uint8) == 0)
+    starts = np.minimum(np.sort(entries["name"]).astype(np.int64), len(strings))
+    total = int((ends[np.searchsorted(ends, starts)] - starts).sum())
+    if total > MAX_NAME_SHARING * len(binary.data) + SPARE_NAME_BYTES:
+        raise BadInputError(f"{binary.path}: its symbols' names add up to {total} bytes")
     return SymbolTable(entries, strings, offset)

@@ -88,13 +88,13 @@ class CounterFile:
 
     def add(self, other: "CounterFile") -> None:
         self.counters += other.counters
+        _check_counts(other.path, self.counters)
         self.calls = sum_rows([self.calls, other.calls], 1)
 
     def solve(self) -> tuple[AddressProfile, Names]:
         chunks = self._unpack()
         ranges, listed, returns = (next(chunks) for _ in range(3))
-        names = text(listed).split("\0")
-        if len(ranges) != 16 * len(names) or len(returns) % 16:
+        if len(ranges) != 16 * (listed.count(0) + 1) or len(returns) % 16:
             raise BadInputError(f"{self.path}: the counter file's tables disagree in size")
         steps, sizes = np.frombuffer(ranges, "<i8").reshape(-1, 2).T
         if ((steps < 0) | (steps > MAX_ADDRESS) | (sizes < 0) | (sizes > MAX_ADDRESS)).any():
@@ -114,7 +114,7 @@ class CounterFile:
             raise BadInputError(f"{self.path}: a count is above the limit of 2^56")
         branches = _attribute(ints(rows).reshape(-1, 3), ints(entries).reshape(-1, 2), indirect)
         starts = np.cumsum(steps)
-        return AddressProfile(branches), Names(starts, starts + sizes, names)
+        return AddressProfile(branches), Names(starts, starts + sizes, text(listed).split("\0"))
 
     def _unpack(self) -> Iterator[bytes]:
         reader = self.chunks.at(HEADER.size, "the description")
@@ -154,6 +154,12 @@ def _attribute(rows: Ints, entries: Ints, indirect: Ints) -> Ints:
     return sum_rows([np.column_stack([every, np.zeros(len(every), np.int64)])], 2)
 
 
+def _check_counts(path: Path, *columns: Ints) -> None:
+    for values in columns:
+        if values.size and not 0 <= values.min() <= values.max() <= MAX_COUNT:
+            raise BadInputError(f"{path}: a count is above the limit of 2^56")
+
+
 def read_counter_file(path: Path) -> CounterFile:
     with open_input(path) as file:
         size = file.seek(0, 2)
@@ -181,10 +187,8 @@ def read_counter_file(path: Path) -> CounterFile:
         while len(bank := file.read(shape.bank_size)) == shape.bank_size:
             words = np.frombuffer(bank, "<i8", shape.counters + 2 * shape.call_slots)
             table = words[shape.counters :].reshape(-1, 2)
-            for values in (words[: shape.counters], table[:, 1]):
-                if values.size and not 0 <= values.min() <= values.max() <= MAX_COUNT:
-                    raise BadInputError(f"{path}: a count is above the limit of 2^56")
             counters += words[: shape.counters]
+            _check_counts(path, words[: shape.counters], counters, table[:, 1])
             calls.append(table[table[:, 1] > 0])
     chunks = Reader.over(str(path), description)
     return CounterFile(path, identity, digest, origin, chunks, graphs, counters, sum_rows(calls, 1))

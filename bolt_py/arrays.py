@@ -1,5 +1,6 @@
 """NumPy types and the few bulk operations that every layer needs."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 import numpy as np
@@ -42,11 +43,16 @@ def find_range(starts: Ints, ends: Ints, values: Ints) -> Ints:
 
 def between(keys: Ints, start: int, end: int) -> list[int]:
     """Those of the sorted `keys` from `start` up to, but not including, `end`."""
-    low = keys.searchsorted(start)
-    if low == len(keys) or keys[low] >= end:
+    view = keys.data
+    low = bisect_left(view, start)
+    if low == len(view) or view[low] >= end:
         return []
-    found: list[int] = keys[low : keys.searchsorted(end)].tolist()
-    return found
+    return view[low : bisect_left(view, end, low)].tolist()
+
+
+def spread(starts: Ints, sizes: Ints) -> Ints:
+    """Every number of each range, one range after another."""
+    return np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
 
 
 def windows(data: bytes | bytearray, dtype: str) -> NDArray[np.integer]:

@@ -65,7 +65,7 @@ def instrument_batch(program: Program, fork_targets: set[int], indices: list[int
         words.extend(writer.describe())
         for row in function.calls:
             if function.kinds[row] == x86.INDIRECT_CALL:
-                batch.indirect_calls += (function.addresses[row], int(function.code.size[row]))
+                batch.indirect_calls += (function.addresses[row], function.sizes[row])
     batch.graphs = pack_chunk(words.tobytes())
     return batch
 
@@ -183,12 +183,12 @@ class _Writer:
                 before = binary.read(address - 64, 64)
                 if binary.read(address, 2) == SYSCALL and any(n in before for n in FORKING_NUMBERS):
                     rows.append(row)
-        return sorted(function.addresses[row] + int(function.code.size[row]) for row in rows)
+        return sorted(function.addresses[row] + function.sizes[row] for row in rows)
 
     def describe(self) -> list[int]:
         """The function's record in the counter file."""
         function, counting, start = self._function, self.counting, self._function.start
-        blocks, numbers = function.blocks, function.block_numbers()
+        blocks, numbers = function.blocks, function.block_numbers
         edges = [edge for edges in counting.edges for edge in edges] + self._indirect_edges
         gates = [(number, way) for number, way in enumerate(counting.ways) if way]
         words = [start - self._program.binary.loads[0].address, counting.count, len(blocks)]

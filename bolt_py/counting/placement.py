@@ -1,10 +1,9 @@
 """Choosing the edges to count: those off a spanning tree of the edges likely to be hottest."""
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 
-import numpy as np
-
-from bolt_py.arrays import between, find
+from bolt_py.arrays import between
 from bolt_py.lift.function import Function
 from bolt_py.lift.program import Program
 from bolt_py.profile.spanning import ENTERED, LEFT, NONE
@@ -13,6 +12,7 @@ from bolt_py.x86 import flags
 
 FALL_SHARE, LOOP_SHARE, LOOP_TRIPS, MAX_FREQUENCY = 0.65, 0.75, 4.0, 1e6
 DETOUR_COST = 2.0  # A counter on a taken branch needs a jump of its own.
+KEEPING = bytes([flags.KEEPS])
 
 
 @dataclass(slots=True)
@@ -43,7 +43,7 @@ def place_counters(program: Program, function: Function) -> Counting:
     ways, root = counting.ways, len(function.blocks)
     leader = [root if way else number for number, way in enumerate(ways)] + [root]
     candidates = [edge for edges in counting.edges for edge in edges]
-    candidates.sort(key=lambda edge: -edge.weight)
+    candidates.sort(key=attrgetter("weight"), reverse=True)
     for edge in candidates:  # Kruskal's algorithm. NONE indexes the root.
         one, other = leader[edge.source], leader[edge.target]
         while one != leader[one]:
@@ -55,7 +55,7 @@ def place_counters(program: Program, function: Function) -> Counting:
         if one == other:
             edge.counter = counting.new_counters()
         else:
-            leader[min(one, other)] = max(one, other)
+            leader[one if one < other else other] = other if one < other else one
     for number, way in enumerate(ways):
         if way == ENTERED | LEFT:
             counting.block_counters[number] = counting.new_counters()
@@ -66,7 +66,7 @@ def _build_graph(program: Program, function: Function) -> Counting:
     blocks, block_at = function.blocks, function.block_at
     ways, arrivals = [0] * len(blocks), [0] * len(blocks)
     if function.calls:
-        numbers = function.block_numbers()
+        numbers = function.block_numbers
         for row in function.calls:
             ways[numbers[row]] = LEFT
     entered = [function.start, *function.landing_pads]
@@ -81,7 +81,9 @@ def _build_graph(program: Program, function: Function) -> Counting:
     frequency = [1.0] + [0.001] * (len(blocks) - 1)
     table: list[list[Edge]] = []
     for number, block in enumerate(blocks):
-        here = min(frequency[number] * (LOOP_TRIPS if block.start in heads else 1), MAX_FREQUENCY)
+        here = frequency[number]
+        if block.start in heads:
+            here = min(here * LOOP_TRIPS, MAX_FREQUENCY)
         if block.exit == x86.JCC:
             taken = LOOP_SHARE if block.target <= block.start else 1 - FALL_SHARE
             edges = [
@@ -113,44 +115,45 @@ class Liveness:
 
     def __init__(self, program: Program, function: Function) -> None:
         self._program, self._function = program, function
-        code, passers = function.code, program.survey.flag_passers
-        effects = flags.flag_effects(code.id)
-        if len(passers):
-            effects[(code.kind == x86.CALL) & (find(passers, code.target) >= 0)] = flags.READS
-        self._returns_flags = bool(between(passers, function.start, function.start + 1))
-        firsts = np.array([block.first_index for block in function.blocks])
-        stops = np.append(firsts[1:], len(effects))
-        self._effects = flags.next_effects(effects, firsts, stops).tolist()
+        self._returns_flags = function.start in program.flag_passers
+        self._effects = bytearray(function.effects)
+        for row in function.calls:
+            if function.targets[row] in program.flag_passers and function.kinds[row] == x86.CALL:
+                self._effects[row] = flags.READS
+        self._dead: set[int] = set()
 
     def at(self, address: int) -> bool:
         function, effects = self._function, self._effects
         pending, seen = [address], {address}
         while pending:
-            here = pending.pop()
+            if (here := pending.pop()) in self._dead:
+                continue
             if (number := function.block_at.get(here)) is None:
-                live = self._live_outside(here)
-            elif effects[number] != flags.KEEPS:
-                live = effects[number] == flags.READS
-            else:
-                block = function.blocks[number]
-                live = block.exit == x86.RET and self._returns_flags
-                live |= block.exit == x86.INDIRECT_JMP and function.jumps[block.last].unresolved
-                following = [each for each in function.destinations(block) if each not in seen]
-                seen.update(following)
-                pending += following
-            if live:
+                if self._live_outside(here):
+                    return True
+                continue
+            block = function.blocks[number]
+            if first := effects[block.first_index : block.end_index].lstrip(KEEPING):
+                if first[0] == flags.READS:
+                    return True
+                continue
+            if (block.exit == x86.RET and self._returns_flags) or (
+                block.exit == x86.INDIRECT_JMP and function.jumps[block.last].unresolved
+            ):
                 return True
-        for here in seen:  # Later questions end here.
-            if (number := function.block_at.get(here)) is not None:
-                effects[number] = flags.WRITES
+            for following in function.destinations(block):
+                if following not in seen:
+                    seen.add(following)
+                    pending.append(following)
+        self._dead |= seen  # Later questions end here.
         return False
 
     def _live_outside(self, address: int) -> bool:
         region = self._program.regions.at(address)
         if region is None:
             return not self._ends_with_call(address)
-        passes = between(self._program.survey.flag_passers, address, address + 1)
-        return region.start != address or bool(passes) or self._returns_flags
+        passes = address in self._program.flag_passers
+        return region.start != address or passes or self._returns_flags
 
     def _ends_with_call(self, address: int) -> bool:
         function = self._function

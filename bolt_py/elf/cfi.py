@@ -30,12 +30,12 @@ class Row(NamedTuple):
     cfa_register: int = -1
     cfa_offset: int = 0
     cfa_expression: bytes = b""  # The whole instruction; overrides register and offset.
-    rules: tuple[tuple[int, bytes], ...] = ()
+    rules: frozenset[tuple[int, bytes]] = frozenset()  # A set remembers its hash.
     args_size: int = 0
 
 
 ENTRY_PROGRAM = bytes([DEF_CFA, RSP, 8, OFFSET | RETURN_ADDRESS, 1])
-ENTRY_ROW = Row(RSP, 8, rules=((RETURN_ADDRESS, ENTRY_PROGRAM[3:]),))
+ENTRY_ROW = Row(RSP, 8, rules=frozenset({(RETURN_ADDRESS, ENTRY_PROGRAM[3:])}))
 
 
 def read_rows(frame: EhFrame, fde: Fde) -> list[tuple[int, Row]]:
@@ -46,13 +46,20 @@ def read_rows(frame: EhFrame, fde: Fde) -> list[tuple[int, Row]]:
     initial = ENTRY_ROW
     if frame.data[prologue.offset : prologue.end].rstrip(b"\0") != ENTRY_PROGRAM:
         initial = _run(prologue, Row(), 0)[-1][1]
-    rows = [entry for entry in _run(program, initial, fde.start) if entry[0] < fde.end]
+    rows = _run(program, initial, fde.start)
+    while rows[-1][0] >= fde.end:
+        rows.pop()
     for _, row in rows:
         if row.cfa_register < 0 and not row.cfa_expression:
             raise program.error("a row without a frame address")
-        if not any(register == RETURN_ADDRESS for register, _ in row.rules):
+        if not _has_return_address(row.rules):
             raise program.error("a row without a return address")
     return rows
+
+
+@lru_cache(maxsize=1 << 14)
+def _has_return_address(rules: frozenset[tuple[int, bytes]]) -> bool:
+    return any(register == RETURN_ADDRESS for register, _ in rules)
 
 
 def starts_inside_frame(frame: EhFrame, fde: Fde) -> bool:
@@ -62,34 +69,46 @@ def starts_inside_frame(frame: EhFrame, fde: Fde) -> bool:
 
 
 def _run(program: Reader, initial: Row, address: int) -> list[tuple[int, Row]]:
+    """Instructions of one or two bytes are nearly all, and are read here without the reader."""
     rows, row, remembered = [], initial, []
-    while program.offset < program.end:
-        start = program.offset
-        code = program.byte("an instruction")
-        if code & 0xC0 == ADVANCE_LOC or code in ADVANCE_SIZES:
-            step = code & 0x3F if code & 0xC0 else program.integer(ADVANCE_SIZES[code], "a step")
-            if step:
-                rows.append((address, row))
-                address += step
-        elif code == DEF_CFA_OFFSET:
-            row = Row(row[0], program.uleb("an offset"), *row[2:])
-        elif code & 0xC0 == OFFSET:
-            program.uleb("an offset")
-            row = _with_rule(row, code & 0x3F, program.data[start : program.offset])
+    data, at, end = program.data, program.offset, program.end
+    while at < end:
+        code = data[at]
+        at += 1
+        if ADVANCE_LOC < code < OFFSET:
+            rows.append((address, row))
+            address += code - ADVANCE_LOC
+        elif code == DEF_CFA_OFFSET and at < end and data[at] < 0x80:
+            row = _with_offset(row, data[at])
+            at += 1
+        elif OFFSET <= code < RESTORE and at < end and data[at] < 0x80:
+            row = _with_rule(row, code - OFFSET, data[at - 1 : at + 1])
+            at += 1
         elif code == REMEMBER_STATE:
             remembered.append(row)
-        elif code == RESTORE_STATE:
-            if not remembered:
-                raise program.error("restore_state without remember_state")
-            row = remembered.pop()._replace(args_size=row.args_size)
-        elif code != NOP:
-            row = _run_rare(program, code, row, initial)
+        elif code not in (NOP, ADVANCE_LOC):
+            program.offset = at
+            if code in ADVANCE_SIZES:
+                if step := program.integer(ADVANCE_SIZES[code], "a step"):
+                    rows.append((address, row))
+                    address += step
+            elif code == RESTORE_STATE:
+                if not remembered:
+                    raise program.error("restore_state without remember_state")
+                args_size, row = row.args_size, remembered.pop()
+                if row.args_size != args_size:
+                    row = row._replace(args_size=args_size)
+            else:
+                row = _run_rare(program, code, row, initial)
+            at = program.offset
     rows.append((address, row))
     return rows
 
 
 def _run_rare(program: Reader, code: int, row: Row, initial: Row) -> Row:
     start = program.offset - 1
+    if code == DEF_CFA_OFFSET:
+        return _with_offset(row, program.uleb("an offset"))
     if code == GNU_ARGS_SIZE:
         return row._replace(args_size=program.uleb("a size"))
     if code == DEF_CFA_OFFSET_SF:
@@ -111,7 +130,13 @@ def _run_rare(program: Reader, code: int, row: Row, initial: Row) -> Row:
         return Row(register, offset, b"", row.rules, row.args_size)
     if code in (EXPRESSION, VAL_EXPRESSION):
         _skip_expression(program)
-    elif code in (OFFSET_EXTENDED, REGISTER, OFFSET_EXTENDED_SF, VAL_OFFSET, VAL_OFFSET_SF):
+    elif code & 0xC0 or code in (
+        OFFSET_EXTENDED,
+        REGISTER,
+        OFFSET_EXTENDED_SF,
+        VAL_OFFSET,
+        VAL_OFFSET_SF,
+    ):
         program.uleb("an operand")
     elif code not in (UNDEFINED, SAME_VALUE):
         raise program.error(f"the unsupported call frame instruction {code:#x}")
@@ -135,11 +160,17 @@ def _skip_expression(program: Reader) -> None:
 
 
 @lru_cache(maxsize=1 << 14)
+def _with_offset(row: Row, offset: int) -> Row:
+    return row._replace(cfa_offset=offset)
+
+
+@lru_cache(maxsize=1 << 14)
 def _with_rule(row: Row, register: int, rule: bytes) -> Row:
     rules = [entry for entry in row.rules if entry[0] != register]
-    return row._replace(rules=tuple(sorted([*rules, (register, rule)] if rule else rules)))
+    return row._replace(rules=frozenset([*rules, (register, rule)] if rule else rules))
 
 
+@lru_cache(maxsize=1 << 14)
 def advance(step: int) -> bytes:
     if step < 0x40:
         return bytes([ADVANCE_LOC | step]) if step else b""
@@ -166,7 +197,9 @@ def transition(old: Row, new: Row) -> bytes:
         program += (
             bytes([RESTORE | register]) if short else bytes([RESTORE_EXTENDED]) + uleb(register)
         )
-    program += b"".join(rule for register, rule in new.rules if before.get(register) != rule)
+    program += b"".join(
+        rule for register, rule in sorted(new.rules) if before.get(register) != rule
+    )
     if old.args_size != new.args_size:
         program += bytes([GNU_ARGS_SIZE]) + uleb(new.args_size)
     return program

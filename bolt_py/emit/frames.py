@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 from bolt_py.elf import cfi
@@ -34,6 +35,7 @@ def encode_rows(rows: Iterable[tuple[int, cfi.Row]]) -> bytes:
     return b"".join(program)
 
 
+@lru_cache(maxsize=1 << 14)
 def deepened(row: cfi.Row, depth: int) -> cfi.Row:
     """The row after %rsp has been lowered by `depth`."""
     if not depth or row.cfa_register != cfi.RSP:

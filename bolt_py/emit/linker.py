@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bolt_py.arrays import Ints, align_up, find, ints, windows
+from bolt_py.arrays import Ints, align_up, find, ints, spread, windows
 from bolt_py.elf.address_map import COPY, PADDING
 from bolt_py.emit.fragment import CODE, COUNTER, LOCK, Fragment
 from bolt_py.errors import UnsupportedError
@@ -52,7 +52,7 @@ class Placement:
         counts = (np.searchsorted(addresses, olds + sizes) - low) * (kinds == COPY)
         used = np.flatnonzero(counts)
         low, counts = low[used], counts[used]
-        index = np.arange(counts.sum()) + np.repeat(low - (np.cumsum(counts) - counts), counts)
+        index = spread(low, counts)
         return index, addresses[index] + np.repeat(news[used] - olds[used], counts)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import compress, count, pairwise
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from bolt_py.lift.jump_tables import resolve_jumps
 from bolt_py.lift.program import Program
 from bolt_py.lift.unwind import read_unwind
 from bolt_py.x86 import decode as x86
+from bolt_py.x86.flags import flag_effects
 
 DATA_IN_CODE = "data or unknown instructions inside its code"
 # A comparison with the stack limit at %fs:0x70. __morestack then resumes one byte after its call.
@@ -21,8 +23,8 @@ SPLIT_STACK = re.compile(
 PATCH_ROOM = re.compile(
     rb"(?:\xf3\x0f\x1e\xfa)?(?:\x90{5}|\x0f\x1f\x44\0[\0\x08]|\xeb\x09\x66\x0f\x1f)"
 )
-# A callee that pops its return address, or loads it and returns.
-PC_THUNK = re.compile(rb"\x41?[\x58-\x5f]|[\x48\x4c]\x8b[\x04\x0c\x14\x1c\x24\x2c\x34\x3c]\x24\xc3")
+IS_CONTROL = bytes(kind > x86.NOP for kind in range(256))
+DIRECT_JUMPS, CALLS = (x86.JCC, x86.JMP), (x86.CALL, x86.INDIRECT_CALL)
 
 
 def lift_functions(
@@ -33,6 +35,9 @@ def lift_functions(
     read = program.binary.read
     pieces = [(p.start, read(p.start, p.end - p.start)) for parts in families for p in parts]
     code, firsts, decoded = x86.decode(pieces)
+    columns = (code.kind, code.size, code.opcode, code.register, flag_effects(code.id))
+    small = [column.astype(np.uint8).tobytes() for column in columns]
+    has_operand = ((code.field > 0) & (code.kind == x86.PLAIN)).tobytes()
     done = 0
     for index, parts in zip(indices, families):
         low, done = done, done + len(parts)
@@ -42,21 +47,31 @@ def lift_functions(
                     raise Doubt(part.problem)
                 if size < part.end - part.start:
                     raise Doubt(f"{DATA_IN_CODE} (at {part.start + size:#x})")
-            own = code[firsts[low] : firsts[done]]
-            function = _lift(program, index, own, (seen_targets or {}).get(index, ()))
-            if program.survey.unsound[[index, *program.cold_parts.get(index, ())]].any():
+            own = slice(firsts[low], firsts[done])
+            addresses = code.address[own].tolist()
+            kinds, sizes, opcodes, registers, effects = (column[own] for column in small)
+            function = Function(
+                *(index, parts, addresses, code.target[own].tolist()),
+                *(kinds, sizes, opcodes, registers, effects),
+                operands=list(compress(count(), has_operand[own])),
+                positions=dict(zip(addresses, count())),
+                unwind=read_unwind(program, parts),
+            )
+            _lift(program, function, (seen_targets or {}).get(index, ()))
+            if any(program.survey.unsound[i] for i in (index, *program.cold_parts.get(index, ()))):
                 raise Doubt(DATA_IN_CODE)
             yield index, function
         except Doubt as doubt:
             yield index, doubt
 
 
-def _lift(program: Program, index: int, code: x86.Instructions, seen: Iterable[int]) -> Function:
-    parts, addresses = program.parts_of(index), code.address.tolist()
-    positions = dict(zip(addresses, range(len(addresses))))
-    kinds, targets = code.kind.tolist(), code.target.tolist()
-    unwind = read_unwind(program, parts)
-    function = Function(index, parts, code, addresses, kinds, targets, positions, unwind)
+def _lift(program: Program, function: Function, seen: Iterable[int]) -> None:
+    parts, positions, kinds, unwind = (
+        function.parts,
+        function.positions,
+        function.kinds,
+        function.unwind,
+    )
     leaders, indirect = _follow_branches(program, function)
     if unwind:
         pads = {site.landing_pad for site in unwind.sites}
@@ -68,15 +83,15 @@ def _lift(program: Program, index: int, code: x86.Instructions, seen: Iterable[i
     entered = [between(program.branch_targets, part.start, part.end) for part in parts]
     for group in (function.landing_pads, labels, seen, *entered):
         leaders.update(positions[address] for address in group if address in positions)
-    if any(jump.unresolved for jump in function.jumps.values()):
+    is_unresolved = any(jump.unresolved for jump in function.jumps.values())
+    if is_unresolved:
         leaders.update(_skip_padding(kinds, leader) for leader in list(leaders))
     _form_blocks(program, function, sorted(leaders))
-    if any(jump.unresolved for jump in function.jumps.values()):
+    if is_unresolved:
         _link_orphans(function)
-    return function
 
 
-def _skip_padding(kinds: list[int], row: int) -> int:
+def _skip_padding(kinds: bytes, row: int) -> int:
     while kinds[row] == x86.NOP and row + 1 < len(kinds):
         row += 1
     return row
@@ -86,17 +101,21 @@ def _follow_branches(program: Program, function: Function) -> tuple[set[int], li
     """The indices at which direct control flow starts a block, and those of indirect jumps."""
     kinds, targets, positions = function.kinds, function.targets, function.positions
     leaders, indirect = {positions[part.start] for part in function.parts}, []
-    for row in np.flatnonzero(function.code.kind > x86.NOP).tolist():
+    for row in compress(count(), kinds.translate(IS_CONTROL)):
         kind, target = kinds[row], targets[row]
-        if kind in (x86.JCC, x86.JMP):
+        if kind in DIRECT_JUMPS:
             if target in positions:
                 leaders.add(positions[target])
             elif function.contains(target):
                 raise Doubt(f"a jump lands inside an instruction (at {target:#x})")
-        elif kind in (x86.CALL, x86.INDIRECT_CALL):
+        elif kind in CALLS:
             function.calls.append(row)
-            if kind == x86.CALL:
-                _check_call(program, function, row)
+            if kind == x86.CALL and (
+                target in program.pc_thunks
+                or (target != function.start and function.contains(target))
+            ):
+                at = function.addresses[row]
+                raise Doubt(f"a call that yields the code's own address (at {at:#x})")
             continue
         elif kind == x86.INDIRECT_JMP:
             indirect.append(row)
@@ -107,15 +126,6 @@ def _follow_branches(program: Program, function: Function) -> tuple[set[int], li
         leaders.add(row + 1)
     leaders.discard(len(kinds))
     return leaders, indirect
-
-
-def _check_call(program: Program, function: Function, row: int) -> None:
-    target = function.targets[row]
-    offset = program.binary.offset_of(target)
-    if (target != function.start and function.contains(target)) or (
-        offset is not None and PC_THUNK.match(program.binary.data, offset)
-    ):
-        raise Doubt(f"a call that yields the code's own address (at {function.addresses[row]:#x})")
 
 
 def _check_inner_uses(program: Program, function: Function, labels: set[int]) -> None:
@@ -142,11 +152,10 @@ def _check_inner_uses(program: Program, function: Function, labels: set[int]) ->
             after_call = kinds[positions[address] - 1] in (x86.CALL, x86.INDIRECT_CALL)
             if not function.jumps or (after_call and address not in labels):
                 raise Doubt(f"data holds an address inside it (at {address:#x})")
-    code = function.code
-    for row in np.flatnonzero((code.field > 0) & (code.kind == x86.PLAIN)).tolist():
+    for row in function.operands:
         target = function.targets[row]
         if target != function.start and function.contains(target):
-            if code.opcode[row] != x86.LEA:
+            if function.opcodes[row] != x86.LEA:
                 raise Doubt(f"{DATA_IN_CODE} (at {target:#x})")
             if not function.jumps:
                 raise Doubt(f"it takes an address inside itself (at {target:#x})")
@@ -154,23 +163,23 @@ def _check_inner_uses(program: Program, function: Function, labels: set[int]) ->
 
 def _form_blocks(program: Program, function: Function, leaders: list[int]) -> None:
     addresses, kinds, targets = function.addresses, function.kinds, function.targets
-    stops = [*leaders[1:], len(addresses)]
-    lasts = np.array(stops) - 1
-    ends = (function.code.address[lasts] + function.code.size[lasts]).tolist()
-    conditions, probes = function.code.opcode[lasts].tolist(), program.probe_sites
-    for first, stop, end, condition in zip(leaders, stops, ends, conditions):
-        row, body_end = stop - 1, end
-        kind, last, target = kinds[row], addresses[row], targets[row]
-        if kind in (x86.JCC, x86.JMP):
+    sizes, opcodes, probes = function.sizes, function.opcodes, program.probe_sites
+    blocks = function.blocks
+    for first, stop in pairwise([*leaders, len(addresses)]):
+        row = stop - 1
+        kind, last, target, condition = kinds[row], addresses[row], targets[row], opcodes[row]
+        end = body_end = last + sizes[row]
+        if kind in DIRECT_JUMPS:
             body_end = last
         elif kind < x86.JCC:
             kind = x86.PLAIN
             while row >= first and kinds[row] == x86.NOP and addresses[row] not in probes:
                 body_end = addresses[row]
                 row -= 1
-        function.block_at[addresses[first]] = len(function.blocks)
-        block = Block(addresses[first], end, body_end, last, kind, condition, target, first, stop)
-        function.blocks.append(block)
+        blocks.append(
+            Block(addresses[first], end, body_end, last, kind, condition, target, first, stop)
+        )
+    function.block_at = dict(zip(map(addresses.__getitem__, leaders), count()))
 
 
 def _link_orphans(function: Function) -> None:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from bolt_py.elf.cfi import Row
@@ -74,10 +75,15 @@ class Unwind:
 class Function:
     index: int  # Of its first region.
     parts: list[Region]
-    code: x86.Instructions
+    # One element for each instruction, as in `decode.Instructions`. Small arrays would be slow.
     addresses: list[int]
-    kinds: list[int]
     targets: list[int]
+    kinds: bytes
+    sizes: bytes
+    opcodes: bytes
+    registers: bytes
+    effects: bytes  # On the flags.
+    operands: list[int]  # The indices of those that are no branch and are relative to %rip.
     positions: dict[int, int]  # From an instruction's address to its index.
     unwind: Unwind | None
     blocks: list[Block] = field(default_factory=list)  # The entry comes first.
@@ -96,7 +102,10 @@ class Function:
         return self.parts[0].start
 
     def contains(self, address: int) -> bool:
-        return any(part.start <= address < part.end for part in self.parts)
+        first = self.parts[0]
+        return first.start <= address < first.end or (
+            len(self.parts) > 1 and any(part.start <= address < part.end for part in self.parts)
+        )
 
     def origin_after(self, block: Block) -> int:
         """An address whose unwind row is right for a jump that is added after the block."""
@@ -104,6 +113,7 @@ class Function:
             return block.last
         return block.end
 
+    @cached_property
     def block_numbers(self) -> list[int]:
         """For each instruction, the index of its block."""
         numbers: list[int] = []

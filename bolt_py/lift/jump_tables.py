@@ -90,9 +90,8 @@ def _complete(program: Program, slots: list[Slot]) -> list[Slot]:
 
 def _loaded_addresses(program: Program, function: Function) -> list[tuple[int, int]]:
     """Addresses outside the function that it uses, each with the instruction's index or -1."""
-    code = function.code
-    rows = np.flatnonzero((code.opcode == x86.LEA) & (code.field > 0) & (code.kind == x86.PLAIN))
-    found = list(zip(code.target[rows].tolist(), rows.tolist()))
+    leas = (row for row in function.operands if function.opcodes[row] == x86.LEA)
+    found = [(function.targets[row], row) for row in leas]
     absolute = program.survey.absolute
     for part in function.parts:
         low, high = np.searchsorted(absolute.end, (part.start, part.end), side="right")
@@ -156,7 +155,7 @@ def _absolute_tables(
 
 def _lines_before(program: Program, function: Function, index: int) -> list[Line]:
     """The instructions that run on into this one, and itself."""
-    first, sizes = index, function.code.size
+    first, sizes = index, function.sizes
     while (
         first > max(0, index - LOOK_BACK)
         and function.kinds[first - 1] not in (x86.JMP, x86.INDIRECT_JMP, x86.RET)
@@ -164,7 +163,7 @@ def _lines_before(program: Program, function: Function, index: int) -> list[Line
     ):
         first -= 1
     start = function.addresses[first]
-    code = program.binary.read(start, function.addresses[index] + int(sizes[index]) - start)
+    code = program.binary.read(start, function.addresses[index] + sizes[index] - start)
     lines = []
     for _, _, mnemonic, operands in x86.disassemble(code, start):
         head, _, rest = operands.partition(", ")
@@ -203,7 +202,7 @@ def _choose_tables(
     """The table whose address was put in one of `registers` just before, else all that were."""
     found = []
     for base, row in bases:
-        if base in tables and row >= 0 and int(function.code.register[row]) in registers:
+        if base in tables and row >= 0 and function.registers[row] in registers:
             found.append((row, base))
     for row, base in reversed(found):
         between_kinds = function.kinds[row:jump]

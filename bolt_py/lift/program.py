@@ -28,6 +28,8 @@ from bolt_py.lift.survey import BRANCHED, CALLED, JUMPED, READ, TAKEN, Survey, s
 from bolt_py.workers import Workers
 
 COLD_NAME = re.compile(r"\.cold(\.\d+)?(/\d+)?$")
+# A callee that pops its return address, or loads it and returns.
+PC_THUNK = re.compile(rb"\x41?[\x58-\x5f]|[\x48\x4c]\x8b[\x04\x0c\x14\x1c\x24\x2c\x34\x3c]\x24\xc3")
 GO_SECTIONS = (".gopclntab", ".data.rel.ro.gopclntab", ".go.buildinfo", ".note.go.buildid")
 
 
@@ -76,6 +78,20 @@ class Program:
         return self._targets(CALLED, JUMPED, BRANCHED)
 
     @cached_property
+    def pc_thunks(self) -> frozenset[int]:
+        """The callees that turn their return address into a value."""
+        callees = self._targets(CALLED)
+        return frozenset(
+            callee
+            for callee, offset in zip(callees.tolist(), self.binary.offsets_of(callees).tolist())
+            if offset >= 0 and PC_THUNK.match(self.binary.data, offset)
+        )
+
+    @cached_property
+    def flag_passers(self) -> frozenset[int]:
+        return frozenset(self.survey.flag_passers.tolist())
+
+    @cached_property
     def side_entrances(self) -> Ints:
         """Where one function's code calls or jumps into another's, sorted."""
         rows = self.survey.relative
@@ -114,6 +130,7 @@ class Program:
     def prepare(self) -> None:
         """Compute what workers will need, so that they share it."""
         _ = self.known_places, self.side_entrances, self.cold_parts, self.regions.padded_ends
+        _ = self.pc_thunks
 
     def _targets(self, *uses: int) -> Ints:
         both = (self.survey.relative, self.survey.absolute)

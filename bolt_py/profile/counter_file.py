@@ -3,7 +3,6 @@
 import hashlib
 import struct
 import zlib
-from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bolt_py.arrays import Ints, align_up, find, ints
+from bolt_py.arrays import Ints, align_up, find
 from bolt_py.elf.address_map import COUNTERS_MAGIC
 from bolt_py.elf.binary import Binary
 from bolt_py.elf.constants import PAGE_SIZE
@@ -21,7 +20,7 @@ from bolt_py.errors import BadInputError
 from bolt_py.files import open_input
 from bolt_py.profile.addresses import AddressProfile, Names
 from bolt_py.profile.model import EXTERNAL, sum_rows
-from bolt_py.profile.spanning import read_function_counts
+from bolt_py.profile.spanning import read_counts
 
 VERSION = 1
 # Magic, version, identity, code digest, origin, description size, counters, call slots, chunks.
@@ -100,19 +99,9 @@ class CounterFile:
         if ((steps < 0) | (steps > MAX_ADDRESS) | (sizes < 0) | (sizes > MAX_ADDRESS)).any():
             raise BadInputError(f"{self.path}: the counter file names an impossible range")
         indirect = self._indirect_calls(np.frombuffer(returns, "<i8").reshape(-1, 2))
-        rows: list[int] = []
-        entries: list[int] = []
-        first = 0
-        for graph in chunks:
-            words = array("i", graph[: len(graph) & -4])
-            first = read_function_counts(
-                str(self.path), words, self.origin, self.counters, first, rows, entries
-            )
-        if first != len(self.counters):
-            raise BadInputError(f"{self.path}: the counter file's graphs do not fit its counters")
-        if max(rows[2::3] + entries[1::2], default=0) > MAX_COUNT:
-            raise BadInputError(f"{self.path}: a count is above the limit of 2^56")
-        branches = _attribute(ints(rows).reshape(-1, 3), ints(entries).reshape(-1, 2), indirect)
+        rows, entries = read_counts(str(self.path), chunks, self.origin, self.counters)
+        _check_counts(self.path, rows[:, 2], entries[:, 1])
+        branches = _attribute(rows, entries, indirect)
         starts = np.cumsum(steps)
         return AddressProfile(branches), Names(starts, starts + sizes, text(listed).split("\0"))
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bolt_py.arrays import Ints, joined
+from bolt_py.arrays import Bools, Ints, joined, windows
+from bolt_py.elf.binary import Binary
 from bolt_py.lift.function import Doubt, Function
 from bolt_py.lift.program import Program
 from bolt_py.profile.addresses import AddressProfile
@@ -26,11 +27,12 @@ class Counts:
 
 @dataclass(frozen=True)
 class Records:
-    """Rows of from, to, count for each function: those that leave or enter it. Samples have no to."""
+    """Rows of from, to and count that leave or enter each function. Samples have no to."""
 
     rows: Ints
     spans: dict[int, tuple[int, int]]  # By the function's first region.
     weights: dict[int, int]  # Each count belongs to one function: its source's, if it has one.
+    jump_targets: dict[int, list[int]]  # Where each function's indirect jumps are known to go.
 
     def of(self, owner: int) -> list[list[int]]:
         rows: list[list[int]] = self.rows[slice(*self.spans[owner])].tolist()
@@ -50,29 +52,28 @@ def group_records(program: Program, profile: AddressProfile) -> Records:
     keys, firsts = np.unique(owners[order], return_index=True)
     spans = dict(zip(keys.tolist(), zip(firsts.tolist(), [*firsts[1:].tolist(), len(order)])))
     spans.pop(-1, None)
-    weights = dict.fromkeys(spans, 0)
-    for owner, count in zip(np.where(sources >= 0, sources, targets).tolist(), rows[:, 2].tolist()):
-        if owner >= 0:
-            weights[owner] += count
-    return Records(listed[order], spans, weights)
+    totals = np.zeros(len(program.parents) + 1, np.int64)
+    np.add.at(totals, np.where(sources >= 0, sources, targets), rows[:, 2])
+    weights = dict(zip(spans, totals[list(spans)].tolist()))
+    jump_targets = defaultdict(list)
+    inner = np.flatnonzero(~crossing & (sources >= 0))
+    inner = inner[_may_be_indirect_jump(program.binary, rows[inner, 0])]
+    for owner, target in zip(sources[inner].tolist(), rows[inner, 1].tolist()):
+        jump_targets[owner].append(target)
+    return Records(listed[order], spans, weights, jump_targets)
 
 
-def seen_jump_targets(program: Program, records: Records, owner: int) -> list[int]:
-    """Where the function's indirect jumps are known to have gone."""
-    rows, data = records.rows[slice(*records.spans[owner])], program.binary.data
-    offsets = np.clip(program.binary.offsets_of(rows[:, 0]), 0, len(data) - 4)
-    head = np.frombuffer(data, np.uint8)[offsets[:, None] + np.arange(4)]
+def _may_be_indirect_jump(binary: Binary, addresses: Ints) -> Bools:
+    offsets = np.clip(binary.offsets_of(addresses), 0, len(binary.data) - 4)
+    head = windows(binary.data, "<u4")[offsets].view(np.uint8).reshape(-1, 4)
     is_jump = ((head[:, :3] == 0xFF) & (head[:, 1:] & 0x38 == 0x20)).any(axis=1)
-    targets: list[int] = rows[
-        is_jump & (head[:, 0] & 0xF0 != 0x70) & (head[:, 0] != 0x0F), 1
-    ].tolist()
-    return targets
+    return np.asarray(is_jump & (head[:, 0] & 0xF0 != 0x70) & (head[:, 0] != 0x0F))
 
 
 def count_branches(program: Program, function: Function, records: list[list[int]]) -> Counts:
     """Raises Doubt if too many of the records are impossible."""
     blocks, positions, block_at = function.blocks, function.positions, function.block_at
-    kinds, numbers = function.kinds, function.block_numbers()
+    kinds, numbers = function.kinds, function.block_numbers
     counts = Counts([0] * len(blocks), defaultdict(int))
     passes: dict[int, int] = defaultdict(int)  # By instruction: how often it is known to have run.
     inflow, mismatching = [0] * len(blocks), 0
@@ -136,10 +137,8 @@ def _complete(function: Function, counts: Counts, inflow: list[int], outflow: li
         if count == outflow[number] or (number, block.end) in edges:
             continue
         following = function.block_at.get(block.end)
-        has_call = any(
-            kind in (x86.CALL, x86.INDIRECT_CALL)
-            for kind in kinds[block.first_index : block.end_index]
-        )
+        own = kinds[block.first_index : block.end_index]
+        has_call = x86.CALL in own or x86.INDIRECT_CALL in own
         if block.exit == x86.JMP and not outflow[number] and not has_call:
             edges[number, block.target] = count
         elif block.falls_through and following is not None:

@@ -26,7 +26,7 @@ def count_function(
 
 def count_samples(function: Function, records: list[list[int]]) -> list[int]:
     """The samples of each block. Raises Doubt if too many lie inside instructions."""
-    numbers, samples, mismatching = function.block_numbers(), [0] * len(function.blocks), 0
+    numbers, samples, mismatching = function.block_numbers, [0] * len(function.blocks), 0
     for address, _, count in records:
         if (row := function.positions.get(address)) is None:
             mismatching += count
@@ -56,14 +56,14 @@ def infer_counts(function: Function, samples: list[int]) -> Counts:
             exits.append(number)
     entries = [0, *sorted(block_at[pad] for pad in function.landing_pads if samples[block_at[pad]])]
     block_counts, edge_counts = infer_flow(weights, edges, entries, exits, confidence=confidence)
-    counts = Counts([max(a, round(b)) if not a else a for a, b in zip(block_counts, weights)])
+    counts = Counts([a or round(b) for a, b in zip(block_counts, weights)])
     counts.entries = block_counts[0]
     for (source, target, _), count in zip(edges, edge_counts):
         if count:
             key = source, blocks[target].start
             counts.edges[key] = counts.edges.get(key, 0) + count
             counts.entries -= count * (target == 0)
-    numbers = function.block_numbers()
+    numbers = function.block_numbers
     for row in function.calls:
         if function.kinds[row] == x86.CALL and (count := counts.blocks[numbers[row]]):
             counts.calls.append((function.addresses[row], function.targets[row], count))

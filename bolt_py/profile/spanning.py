@@ -5,9 +5,12 @@ count, and a tree always has such a block. A block that can also be entered or l
 way (a call, a return, an exception) is a gate: it gives no equation, and belongs to the root.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from bolt_py.arrays import Ints
+import numpy as np
+
+from bolt_py.arrays import Ints, distinct, ints, joined, spread
 from bolt_py.errors import BadInputError
 from bolt_py.profile.model import EXTERNAL
 
@@ -15,96 +18,118 @@ ENTERED, LEFT = 1, 2
 NONE = -1  # In place of a block or a counter.
 NO_TARGET = -(1 << 31)
 HEADER_WORDS, EDGE_WORDS, GATE_WORDS, CALL_WORDS = 6, 5, 4, 3
+WORDS_AT_ONCE = 1 << 20
 
 
-def read_function_counts(
-    where: str,
-    words: Sequence[int],
-    origin: int,
-    counters: Ints,
-    first: int,
-    rows: list[int],
-    entries: list[int],
-) -> int:
-    """Solve the graphs in `words`, whose counters start at `first`; returns where they end.
+class _Graphs(NamedTuple):
+    """Many functions as one graph. Tables are columns; block and counter numbers are global."""
 
-    Adds from, to and count to `rows`, and the address and count of entered blocks to `entries`.
-    """
-    at = 0
-    while at < len(words):
-        header = words[at : at + HEADER_WORDS]
-        if len(header) < HEADER_WORDS or min(header) < 0:
-            raise BadInputError(f"{where}: a function's graph has a bad header")
-        start, own, blocks, edges, gates, calls = header
-        at += HEADER_WORDS
-        sizes = edges * EDGE_WORDS, gates * GATE_WORDS, calls * CALL_WORDS
-        if at + sum(sizes) > len(words) or first + own > len(counters) or blocks > edges + gates:
-            raise BadInputError(f"{where}: the graph of the function at {origin + start:#x} is cut")
-        values = counters[first : first + own]
-        if values.any():
-            tables = []
-            for size, width in zip(sizes, (EDGE_WORDS, GATE_WORDS, CALL_WORDS)):
-                tables.append(list(zip(*[iter(words[at : at + size])] * width)))
-                at += size
-            try:
-                _solve(origin + start, blocks, values.tolist(), tables, rows, entries)
-            except IndexError as error:
-                place = f"the graph of the function at {origin + start:#x}"
-                raise BadInputError(f"{where}: {place} refers outside itself") from error
-        else:
-            at += sum(sizes)
-        first += own
-    return first
+    block_count: int
+    edges: Ints  # Source, target, counter, the source's last instruction, the destination.
+    gates: Ints  # Block, ways, counter, the function's address if it starts here, else 0.
+    calls: Ints  # Block, site, target.
 
 
-def _solve(
-    start: int,
-    block_count: int,
-    values: list[int],
-    tables: list[list[tuple[int, ...]]],
-    rows: list[int],
-    entries: list[int],
-) -> None:
-    edges, gates, calls = tables
-    counts = [0 if edge[2] == NONE else values[edge[2]] for edge in edges]
-    surplus = [0] * (block_count + 1)  # Inflow less outflow. The last stands for NONE.
-    unknown: list[set[int]] = [set() for _ in surplus]
-    for index, (source, target, counter, _, _) in enumerate(edges):
-        if counter == NONE:
-            unknown[source].add(index)
-            unknown[target].add(index)
-        surplus[source] -= counts[index]
-        surplus[target] += counts[index]
-    roots = {NONE, *(gate[0] for gate in gates)}
-    pending = [block for block in range(block_count) if len(unknown[block]) == 1]
-    while pending:
-        block = pending.pop()
-        if block in roots or len(unknown[block]) != 1:
-            continue
-        index = unknown[block].pop()
-        source, target = edges[index][:2]
-        counts[index] = count = surplus[block] if block == source else -surplus[block]
-        surplus[source] -= count
-        surplus[target] += count
-        other = target if block == source else source
-        unknown[other].discard(index)
-        pending.append(other)
+def read_counts(
+    where: str, chunks: Iterable[bytes], origin: int, counters: Ints
+) -> tuple[Ints, Ints]:
+    """Rows of from, to and count; and of the address and the count of entered functions."""
+    ran = np.append(0, np.cumsum(counters != 0)).data
+    solved, tables, headers, first = [], bytearray(), [], 0
 
-    inflow, outflow = [0] * (block_count + 1), [0] * (block_count + 1)
-    for (source, target, _, last, destination), count in zip(edges, counts):
-        if count > 0:  # A run that was killed inside a block leaves an error of one.
-            outflow[source] += count
-            inflow[target] += count
-            rows += (start + last, start + destination, count)
-    for block, ways, counter, offset in gates:
-        if ways & ENTERED:
-            inflow[block] = outflow[block] if counter == NONE else values[counter]
-            if inflow[block] and offset == 0:
-                entries += (start, inflow[block])
-    for block, site, target in calls:
-        if inflow[block]:
-            rows += (
-                start + site,
-                EXTERNAL if target == NO_TARGET else start + target,
-                inflow[block],
-            )
+    def flush() -> None:
+        words = np.frombuffer(bytes(tables), "<i4").astype(np.int64)
+        graphs = _join(where, ints(headers).reshape(-1, HEADER_WORDS + 1), words, origin)
+        solved.append(_solve(graphs, np.append(counters, 0)))
+        del tables[:], headers[:]
+
+    for chunk in chunks:
+        words, at = memoryview(chunk)[: len(chunk) & -4].cast("i"), 0
+        while at < len(words):
+            header = words[at : at + HEADER_WORDS].tolist()
+            if len(header) < HEADER_WORDS or min(header) < 0:
+                raise BadInputError(f"{where}: a function's graph has a bad header")
+            start, own, blocks, edges, gates, calls = header
+            at += HEADER_WORDS
+            end = at + edges * EDGE_WORDS + gates * GATE_WORDS + calls * CALL_WORDS
+            if end > len(words) or first + own > len(counters) or blocks > edges + gates:
+                place = f"the function at {origin + start:#x}"
+                raise BadInputError(f"{where}: the graph of {place} is cut")
+            if ran[first + own] > ran[first]:
+                headers += (*header, first)
+                tables += words[at:end]
+            at, first = end, first + own
+        if len(tables) > 4 * WORDS_AT_ONCE:
+            flush()
+    if first != len(counters):
+        raise BadInputError(f"{where}: the counter file's graphs do not fit its counters")
+    flush()
+    return np.concatenate([s[0] for s in solved]), np.concatenate([s[1] for s in solved])
+
+
+def _join(where: str, headers: Ints, words: Ints, origin: int) -> _Graphs:
+    starts, owns, blocks, *lengths, first_counters = headers.T
+    starts, first_blocks = starts + origin, np.cumsum(blocks) - blocks
+    widths = EDGE_WORDS, GATE_WORDS, CALL_WORDS
+    sizes = np.column_stack(lengths) * widths
+    offsets = (np.cumsum(sizes) - sizes.ravel()).reshape(-1, 3)
+
+    def table(index: int, block_columns: tuple[int, ...], counted: bool) -> tuple[Ints, Ints]:
+        columns = words[spread(offsets[:, index], sizes[:, index])].reshape(-1, widths[index]).T
+        owners = np.repeat(np.arange(len(starts)), lengths[index])
+        local = [(column, blocks, first_blocks) for column in block_columns]
+        for column, limits, firsts in local + [(2, owns, first_counters)] * counted:
+            numbers = columns[column]
+            if (bad := (numbers < NONE) | (numbers >= limits[owners])).any():
+                place = f"the function at {starts[owners[bad.argmax()]]:#x}"
+                raise BadInputError(f"{where}: the graph of {place} refers outside itself")
+            numbers += firsts[owners] * (numbers != NONE)
+        return columns.copy(), starts[owners]
+
+    edges, bases = table(0, (0, 1), True)
+    edges[3:] += bases
+    gates, bases = table(1, (0,), True)
+    gates[3] = bases * (gates[3] == 0)
+    calls, bases = table(2, (0,), False)
+    calls[1:] = calls[1] + bases, np.where(calls[2] == NO_TARGET, EXTERNAL, calls[2] + bases)
+    return _Graphs(int(blocks.sum()), edges, gates, calls)
+
+
+def _solve(graphs: _Graphs, values: Ints) -> tuple[Ints, Ints]:
+    """The last element of `values`, and of each array over blocks, stands for NONE."""
+    sources, targets, counters, lasts, destinations = graphs.edges
+    gates, ways, gate_counters, addresses = graphs.gates
+    counts = values[counters]
+
+    def total(blocks: Ints, amounts: Ints | int) -> Ints:
+        sums = np.zeros(graphs.block_count + 1, np.int64)
+        np.add.at(sums, blocks, amounts)
+        return sums
+
+    surplus = total(targets, counts) - total(sources, counts)
+    unknown = np.flatnonzero(counters == NONE)
+    ends = joined([sources[unknown], targets[unknown]])
+    degree, named = total(ends, 1), total(ends, np.tile(unknown, 2))  # The sum of their indices.
+    degree[gates] = degree[NONE] = -1
+    leaves = np.flatnonzero(degree == 1)
+    while len(leaves):
+        edges, once = np.unique(named[leaves], return_index=True)
+        leaves = leaves[once]
+        outward = sources[edges] == leaves
+        others = np.where(outward, targets[edges], sources[edges])
+        counts[edges] = np.where(outward, surplus[leaves], -surplus[leaves])
+        degree[leaves] = 0
+        for column, change in ((surplus, surplus[leaves]), (named, -edges), (degree, -1)):
+            np.add.at(column, others, change)
+        leaves = distinct(others[degree[others] == 1])
+
+    counts = np.maximum(counts, 0)  # A run that was killed inside a block leaves an error of one.
+    inflow, outflow = total(targets, counts), total(sources, counts)
+    entered = ways & ENTERED != 0
+    inflow[gates[entered]] = np.where(gate_counters == NONE, outflow[gates], values[gate_counters])[
+        entered
+    ]
+    blocks, sites, callees = graphs.calls
+    rows = np.concatenate([[lasts, destinations, counts], [sites, callees, inflow[blocks]]], 1).T
+    entries = np.column_stack([addresses, inflow[gates]])[entered & (addresses > 0)]
+    return rows[rows[:, 2] > 0], entries[entries[:, 1] > 0]

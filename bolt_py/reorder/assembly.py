@@ -64,7 +64,7 @@ def plan_patches(
         [
             patches.patch_entries(program, placement, {o.index: o.patch_site for o in moved}),
             patches.patch_tables(placement, (slot for o in moved for slot in o.slots)),
-            patches.patch_calls(program, placement, entries),
+            patches.patch_calls(program, placement, entries[: T("CALLS", 1 << 30)]),
             *patches.patch_pointers(program, redirected),
         ]
     )

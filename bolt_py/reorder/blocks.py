@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
+import networkx as nx
+
 from bolt_py.layout.ext_tsp import order_blocks
 from bolt_py.lift.function import Block, Function
 from bolt_py.options import OptimizeOptions
 from bolt_py.profile.counts import Counts
 from bolt_py.tune import T
 from bolt_py.x86 import decode as x86
+from bolt_py.x86.encode import JUMP_SIZE
 
 LONG_RUNNING = 64  # Runs of a block for each call, from which its loop must not be left behind.
 SMALL_COLD_SIZE = 16
@@ -23,7 +26,7 @@ class Arrangement:
 
 
 def arrange_blocks(
-    function: Function, counts: Counts, options: OptimizeOptions, sampled: bool
+    function: Function, counts: Counts, options: OptimizeOptions, sampled: bool, patch_site: int
 ) -> Arrangement:
     blocks, block_at = function.blocks, function.block_at
     shortcuts = _find_shortcuts(function)
@@ -40,8 +43,12 @@ def arrange_blocks(
         )
     hot = [number for number, chosen in enumerate(is_hot) if chosen]
     cold = [number for number in reached if not is_hot[number]]
-    if not sampled:
-        cold = _before_long_loops(function, counts, cold)
+    if not sampled and counts.entries < T("COLD", 1 << 60):
+        needed = _before_long_loops(function, counts)
+        overwritten = range(patch_site, patch_site + JUMP_SIZE)  # There is no going back to these.
+        cold = [
+            number for number in cold if number in needed or blocks[number].start in overwritten
+        ]
     if options.reorder_blocks == "ext-tsp" and len(hot) > 2:
         index = {number: position for position, number in enumerate(hot)}
         edges = []
@@ -118,15 +125,12 @@ def _reachable(function: Function, shortcuts: dict[int, int], is_hot: list[bool]
     return sorted(found)
 
 
-def _before_long_loops(function: Function, counts: Counts, cold: list[int]) -> list[int]:
+def _before_long_loops(function: Function, counts: Counts) -> set[int]:
     """Execution that enters the old body stays there, so blocks that lead to a long loop move."""
     threshold = T("LONG", LONG_RUNNING) * max(1, counts.entries)
     heavy = [number for number, count in enumerate(counts.blocks) if count >= threshold]
-    if not heavy or not cold:
-        return []
-    import networkx as nx
-
+    if not heavy or all(counts.blocks):
+        return set()
     graph = function.graph()
     graph.add_edges_from((number, -1) for number in heavy)
-    leading = nx.ancestors(graph, -1)
-    return [number for number in cold if number in leading]
+    return nx.ancestors(graph, -1)

@@ -13,7 +13,7 @@ from bolt_py.lift.function import Doubt, Function, Slot
 from bolt_py.lift.program import Program
 from bolt_py.lift.selection import SKIPPED, select_functions
 from bolt_py.options import OptimizeOptions
-from bolt_py.profile.counts import Counts, Records, seen_jump_targets
+from bolt_py.profile.counts import Counts, Records
 from bolt_py.profile.inference import count_function
 from bolt_py.reorder.blocks import Arrangement, arrange_blocks
 from bolt_py.reorder.rewrite import Rewriter, tally_original
@@ -23,6 +23,9 @@ from bolt_py.workers import Workers
 from bolt_py.x86 import decode as x86
 
 HOT_SHARE = 1e-5  # Of all counts: from here on a block may grow for speed.
+NEGLIGIBLE_SHARE = 1e-3
+ALWAYS_MOVED = 1 << 20  # Bytes of functions.
+NEGLIGIBLE = "it hardly runs"
 
 
 @dataclass
@@ -53,8 +56,7 @@ class _Job:
 
     def run(self, batch: list[int]) -> list[Outcome]:
         program, outcomes = self.program, []
-        seen = {owner: seen_jump_targets(program, self.records, owner) for owner in batch}
-        for index, function in lift_functions(program, batch, seen):
+        for index, function in lift_functions(program, batch, self.records.jump_targets):
             try:
                 if isinstance(function, Doubt):
                     raise function
@@ -66,7 +68,8 @@ class _Job:
     def _optimize(self, function: Function) -> Outcome:
         program, records = self.program, self.records.of(function.index)
         counts = count_function(program, function, records, self.sampled)
-        plan = arrange_blocks(function, counts, self.options, self.sampled)
+        patch_site = entry_patch_site(program, function)
+        plan = arrange_blocks(function, counts, self.options, self.sampled, patch_site)
         outcome = Outcome(function.index, before=tally_original(function, counts))
         outcome.after.update({name: outcome.before[name] for name in ("calls", "indirect")})
         for order in filter(None, (plan.hot, plan.cold)):
@@ -75,7 +78,7 @@ class _Job:
             )
             fragment.is_cold = order is plan.cold
             outcome.fragments.append(fragment)
-        outcome.patch_site = entry_patch_site(program, function)
+        outcome.patch_site = patch_site
         outcome.is_self_contained = _is_self_contained(function)
         outcome.slots = _editable_slots(function, counts)
         blocks = function.blocks
@@ -102,11 +105,27 @@ def optimize_functions(
         1, int(T("HOT", HOT_SHARE) * sum(records.weights.values()) * (200 if sampled else 1))
     )
     job = _Job(program, records, options, sampled, hot_enough, described)
-    outcomes = [Outcome(index, SKIPPED) for index in records.spans if index in skipped]
-    wanted = [index for index in records.spans if index not in skipped]
+    reasons = dict.fromkeys(_find_negligible(program, records), NEGLIGIBLE)
+    reasons |= dict.fromkeys(skipped & records.spans.keys(), SKIPPED)
+    outcomes = [Outcome(index, reason) for index, reason in reasons.items()]
+    wanted = [index for index in records.spans if index not in reasons]
     for batch in workers.map("Optimizing", job.run, wanted, [*map(program.size_of, wanted)]):
         outcomes += batch
     return sorted(outcomes, key=lambda outcome: outcome.index)
+
+
+def _find_negligible(program: Program, records: Records) -> list[int]:
+    """In a large program, the functions with the fewest counts for their size."""
+    sizes = {index: program.size_of(index) for index in records.weights}
+    order = sorted(sizes, key=lambda index: records.weights[index] / sizes[index])
+    counts_left = T("CUT", NEGLIGIBLE_SHARE) * sum(records.weights.values())
+    bytes_left = sum(sizes.values()) - ALWAYS_MOVED
+    for position, index in enumerate(order):
+        counts_left -= records.weights[index]
+        bytes_left -= sizes[index]
+        if counts_left < 0 or bytes_left < 0:
+            return order[:position]
+    return []
 
 
 def _editable_slots(function: Function, counts: Counts) -> list[Slot]:

@@ -72,7 +72,7 @@ class Rewriter:
                 self._out.copy(start, address)
                 call = make_snippet("call qword ptr [rip+@]")
                 self._out.insert(call, address, [(OLD, stub.got_slot)], GOT_CALL)
-                start = address + int(function.code.size[row])
+                start = address + function.sizes[row]
         self._out.copy(start, block.body_end)
 
     def _branch(self, number: int, following: int) -> None:

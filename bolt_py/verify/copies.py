@@ -10,10 +10,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from bolt_py.arrays import Bools, Bytes, Ints, distinct, find, find_range, ints, joined
+from bolt_py.arrays import Bools, Bytes, Ints, distinct, find, find_range, ints, joined, spread
 from bolt_py.elf import address_map as maps
 from bolt_py.elf import constants as c
-from bolt_py.verify.subject import NOWHERE, Subject, read_integers, spread
+from bolt_py.verify.subject import NOWHERE, Subject, read_integers
 from bolt_py.verify.values import Redirections, holds_immediate
 from bolt_py.verify.walk import glimpse, settle
 from bolt_py.workers import BATCH_BYTES, Workers

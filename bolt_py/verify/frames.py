@@ -4,13 +4,13 @@ import struct
 
 import numpy as np
 
-from bolt_py.arrays import Ints, find, ints, joined, windows
+from bolt_py.arrays import Ints, find, ints, joined, spread, windows
 from bolt_py.elf import constants as c
 from bolt_py.elf import pointers
 from bolt_py.elf.eh_frame import EhFrame, Fde, parse_eh_frame, read_search_table
 from bolt_py.elf.reader import Reader
 from bolt_py.verify.functions import FdeIndex
-from bolt_py.verify.subject import Subject, spread
+from bolt_py.verify.subject import Subject
 
 TABLE_HEADER = struct.Struct("<4siI")
 TABLE_FORMAT = bytes(

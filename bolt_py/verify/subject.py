@@ -83,8 +83,3 @@ def read_integers(binary: Binary, addresses: Ints, dtype: str) -> Ints:
     """The integer at each address; NOWHERE if the file does not hold it."""
     offsets = binary.offsets_of(addresses, np.dtype(dtype).itemsize)
     return np.where(offsets >= 0, windows(binary.data, dtype)[offsets].astype(np.int64), NOWHERE)
-
-
-def spread(starts: Ints, sizes: Ints) -> Ints:
-    """Every address of each range, one range after another."""
-    return np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())

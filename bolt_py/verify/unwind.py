@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bolt_py.arrays import Bools, Ints, distinct, ints
+from bolt_py.arrays import Bools, Ints, distinct, ints, spread
 from bolt_py.elf import address_map as maps
 from bolt_py.elf import pointers
 from bolt_py.elf.cfi import read_rows
@@ -20,7 +20,7 @@ from bolt_py.elf.reader import Reader
 from bolt_py.errors import BadInputError
 from bolt_py.verify.flow import Flow, continues_previous, runs_on
 from bolt_py.verify.functions import FdeIndex
-from bolt_py.verify.subject import NOWHERE, Subject, spread
+from bolt_py.verify.subject import NOWHERE, Subject
 from bolt_py.workers import Workers
 from bolt_py.x86 import listing as x86
 

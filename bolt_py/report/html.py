@@ -1,7 +1,7 @@
 """The HTML report: one page that needs no other file."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from html import escape
 from importlib import resources
 from string import Template
@@ -17,12 +17,12 @@ from bolt_py.results import FunctionResult, OptimizeResult
 COLUMNS, ROWS = 128, 56
 COLOURS = ("#dbe6f3", "#b3cde8", "#fde3a7", "#fbb05b", "#f2702f", "#cf2f22", "#7f0d1c")
 MAX_HOTTEST, MAX_LEFT_ALONE, MAX_NAME = 1000, 100, 300
+STUB = "it is a PLT stub"
 REMEDIES = {
     STALE: "Profile this build again.",
     SKIPPED: "Take it out of -skip-funcs.",
     DATA_IN_CODE: "Move the data to .rodata, or outside the function's bounds.",
     "it has neither a size nor an FDE": "Add .size, or .cfi_startproc and .cfi_endproc.",
-    "it is a PLT stub": "None is needed: moved code calls most stubs' targets through the GOT.",
     "it starts with room for a patch": "Build without -fpatchable-function-entry or XRay.",
     "a call that yields": "Use a RIP-relative lea instead.",
     "a relocation disagrees": "Link again; the file may have been changed after linking.",
@@ -32,7 +32,6 @@ REMEDIES = {
 
 def render_report(name: str, result: OptimizeResult, heat: Heat) -> bytes:
     maps, legend = _heat_maps(heat)
-    left = [function for function in result.functions if function.reason]
     growth = result.output_size / result.input_size - 1
     summary = (
         f"{result.functions_moved:,} functions ({result.bytes_moved:,} bytes) moved, covering "
@@ -51,15 +50,16 @@ def render_report(name: str, result: OptimizeResult, heat: Heat) -> bytes:
         + _card("4 KiB pages for 99% of execution", before.pages, after.pages),
         maps=maps,
         legend=legend,
-        left_alone=_table(left, MAX_LEFT_ALONE, ("Reason", "Remedy"), "left-alone"),
-        hottest=_table(result.functions, MAX_HOTTEST, ("What happened",), "hottest"),
+        left_alone=_left_alone_table(result.functions),
+        hottest=_table("hottest", result.functions, MAX_HOTTEST, ("What happened",), _outcome_cell),
     )
     return page.encode(errors="replace")
 
 
 def _card(title: str, before: int, after: int) -> str:
-    change = f"{after / before - 1:+.1%}" if before else "none"
-    return f'<div class="card">{title}<b>{change}</b>{before:,} &rarr; {after:,}</div>'
+    change = f"{after / before - 1:+.1%}".replace("-", "&minus;") if before else "none"
+    trend = "better" if after < before else "worse" if after > before else "same"
+    return f'<div class="card {trend}">{title}<b>{change}</b>{before:,} &rarr; {after:,}</div>'
 
 
 def _heat_maps(heat: Heat) -> tuple[str, str]:
@@ -73,7 +73,10 @@ def _heat_maps(heat: Heat) -> tuple[str, str]:
     hottest = max(heat_by_unit(addresses, heat, unit)[1].max() for addresses in sides.values())
     maps = "".join(_map(title, each, heat, unit, rows, hottest) for title, each in sides.items())
     swatches = "".join(f'<span class="swatch" style="background:{c}"></span>' for c in COLOURS)
-    return maps, f"A cell is {unit:,} bytes. Cool {swatches} hot, in steps of ten times."
+    return maps, (
+        f"Addresses run left to right, then down; a cell is {unit:,} bytes. "
+        f"Cool {swatches} hot, in steps of ten times."
+    )
 
 
 def _map(title: str, addresses: Ints, heat: Heat, unit: int, rows: int, hottest: float) -> str:
@@ -90,34 +93,58 @@ def _map(title: str, addresses: Ints, heat: Heat, unit: int, rows: int, hottest:
     )
 
 
+def _left_alone_table(functions: Sequence[FunctionResult]) -> str:
+    """PLT stubs get one line, since they are many and nothing is to be done about them."""
+    stubs = [function for function in functions if function.reason == STUB]
+    left = [function for function in functions if function.reason not in ("", STUB)]
+
+    def cells(function: FunctionResult) -> str:
+        remedy = next((r for start, r in REMEDIES.items() if function.reason.startswith(start)), "")
+        return f"<td>{escape(function.reason)}</td><td>{escape(remedy)}</td>"
+
+    table = _table("left-alone", left, MAX_LEFT_ALONE, ("Reason", "Remedy"), cells)
+    return table + _remainder("PLT stubs, which always stay", stubs)
+
+
+def _outcome_cell(function: FunctionResult) -> str:
+    if function.reason:
+        return f'<td data-value="0">Left alone: {escape(function.reason)}</td>'
+    size = function.moved_bytes
+    return f'<td class="moved" data-value="{size}">Moved; the copy has {size:,} bytes</td>'
+
+
 def _table(
-    functions: Sequence[FunctionResult], most: int, last_headings: tuple[str, ...], name: str
+    name: str,
+    functions: Sequence[FunctionResult],
+    most: int,
+    last_headings: tuple[str, ...],
+    last_cells: Callable[[FunctionResult], str],
 ) -> str:
     if not functions:
-        return "<p>None.</p>"
-    headings = "<th><button>Function</button></th>"
-    headings += "".join(f'<th class="number"><button>{h}</button></th>' for h in ("Share", "Bytes"))
-    headings += "".join(f"<th><button>{heading}</button></th>" for heading in last_headings)
-    rows = []
-    for function in functions[:most]:
-        shown = demangle(function.name)
-        shown = shown[:MAX_NAME] + "\u2026" * (len(shown) > MAX_NAME)
-        remedy = next((r for start, r in REMEDIES.items() if function.reason.startswith(start)), "")
-        notes = [function.reason, remedy] if len(last_headings) > 1 else [_outcome(function)]
-        rows.append(
-            f'<tr><td class="name">{escape(shown)}</td>'
-            f'<td class="number" data-value="{function.share:.3g}">{function.share:.2%}</td>'
-            f'<td class="number" data-value="{function.size}">{function.size:,}</td>'
-            + "".join(f"<td>{escape(note)}</td>" for note in notes)
-            + "</tr>"
-        )
-    rest = functions[most:]
-    more = f"{len(rest):,} more hold {sum(function.share for function in rest):.2%} of the profile."
-    table = f'<table id="{name}"><thead><tr>{headings}</tr></thead><tbody>{"".join(rows)}</tbody></table>'
-    return table + (f'<p class="quiet">{more}</p>' if rest else "")
+        return "<p>None of the functions in the profile.</p>"
+    headings = (
+        "<th><button>Function</button></th>"
+        '<th class="number" aria-sort="descending"><button>Share</button></th>'
+        '<th class="number"><button>Bytes</button></th>'
+    ) + "".join(f"<th><button>{heading}</button></th>" for heading in last_headings)
+    rows = "".join(f"<tr>{_first_cells(f)}{last_cells(f)}</tr>" for f in functions[:most])
+    return (
+        f'<div class="scroll"><table id="{name}"><thead><tr>{headings}</tr></thead>'
+        f"<tbody>{rows}</tbody></table></div>{_remainder('Not listed', functions[most:])}"
+    )
 
 
-def _outcome(function: FunctionResult) -> str:
-    if function.reason:
-        return f"Left alone: {function.reason}"
-    return f"{function.moved_bytes:,}\u00a0bytes\u00a0moved"
+def _first_cells(function: FunctionResult) -> str:
+    shown = demangle(function.name)
+    shown = shown[:MAX_NAME] + "\u2026" * (len(shown) > MAX_NAME)
+    return (
+        f'<td class="name">{escape(shown)}</td>'
+        f'<td class="number" data-value="{function.share:.4g}">{function.share:.2%}</td>'
+        f'<td class="number" data-value="{function.size}">{function.size:,}</td>'
+    )
+
+
+def _remainder(what: str, functions: Sequence[FunctionResult]) -> str:
+    share = sum(function.share for function in functions)
+    text = f"{what}: {len(functions):,}, with {share:.2%} of the profile."
+    return f'<p class="quiet">{text}</p>' if functions else ""

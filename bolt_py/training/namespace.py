@@ -7,7 +7,7 @@ nothing is left to undo however they end.
 import ctypes
 import os
 import subprocess
-import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -32,8 +32,9 @@ def cover_file(covered: Path, cover: Path) -> None:
 def can_cover(covered: Path, cover: Path) -> bool:
     """Containers and hardened kernels often refuse."""
     try:
-        enter = partial(cover_file, covered, cover)
-        subprocess.run([sys.executable, "-ISc", ""], preexec_fn=enter, capture_output=True)
+        # No program may start, since it could use the covered file. Executing "/" always fails.
+        with suppress(OSError):
+            subprocess.run("/", preexec_fn=partial(cover_file, covered, cover))
     except subprocess.SubprocessError:
         return False
     return True

@@ -55,7 +55,7 @@ def measure(
     *,
     progress: Progress | None = None,
 ) -> MeasureResult:
-    """Run `command` at least 6 times on each file. Raises TrainingError if they behave unalike."""
+    """Run `command` 6 to 30 times on each file. Raises TrainingError if they disagree."""
     check_command(command)
     binary, optimized = Path(binary), Path(optimized)
     # The original gets a stand-in too, so that both pay the same for it.

@@ -15,6 +15,7 @@ from bolt_py.training import namespace
 from bolt_py.training.launch import Launch
 
 PLACEHOLDER = re.compile(r"([-\w]+=)?\{\}")  # A whole argument, or the value of NAME={}.
+SETTING = re.compile(r"([-\w]+=)(.*)", re.DOTALL)
 LIBRARY_NAME = re.compile(r"\.so(\.|$)")
 
 
@@ -32,7 +33,9 @@ def scratch_directory() -> Iterator[Path]:
 def stand_in(binary: Path, substitute: Path, command: Sequence[str]) -> Iterator[Launch]:
     """How to run `command` so that a copy of `substitute` stands in for `binary`."""
     real = binary.resolve()
-    words = _fill_in(command, binary, binary.absolute())
+    words = _fill_in(command, binary.absolute())
+    if _is_same(words[0], binary):  # Not one of that name on PATH.
+        words[0] = os.path.abspath(words[0])
     with scratch_directory() as scratch:
         copy = _copy(substitute, scratch / "copy", real)
         if namespace.can_cover(real, copy):
@@ -46,7 +49,7 @@ def stand_in(binary: Path, substitute: Path, command: Sequence[str]) -> Iterator
             variable = "LD_LIBRARY_PATH" if LIBRARY_NAME.search(real.name) else "PATH"
             links = _link_names(binary, sibling, scratch / "links", variable != "PATH")
             search_path = os.pathsep.join(filter(None, [str(links), os.environ.get(variable)]))
-            executable, *rest = _fill_in(command, binary, sibling)
+            executable, *rest = (_redirect(word, binary, sibling) for word in words)
             yield Launch(
                 [words[0], *rest],  # The program still sees its own name.
                 executable=executable,
@@ -57,16 +60,19 @@ def stand_in(binary: Path, substitute: Path, command: Sequence[str]) -> Iterator
             sibling.unlink(missing_ok=True)
 
 
-def _fill_in(command: Sequence[str], binary: Path, path: Path) -> list[str]:
-    words = []
-    for position, word in enumerate(command):
-        if match := PLACEHOLDER.fullmatch(word):
-            word = (match[1] or "") + str(path)
-        elif (position == 0 or "/" in word) and _is_same(word, binary):
-            # Another name of the file, such as clang++ for clang, may choose what it does.
-            word = os.path.abspath(word) if _is_same(path, binary) else str(path)
-        words.append(word)
-    return words
+def _fill_in(command: Sequence[str], path: Path) -> list[str]:
+    return [
+        word.removesuffix("{}") + str(path) if PLACEHOLDER.fullmatch(word) else word
+        for word in command
+    ]
+
+
+def _redirect(word: str, binary: Path, copy: Path) -> str:
+    """If the word is a path of the binary, one of the copy, as absolute or relative as it was."""
+    setting, path = match.groups("") if (match := SETTING.fullmatch(word)) else ("", word)
+    if "/" not in path or not _is_same(path, binary):
+        return word
+    return setting + (str(copy) if os.path.isabs(path) else f"./{os.path.relpath(copy)}")
 
 
 def _is_same(path: str | Path, binary: Path) -> bool:

@@ -6,12 +6,15 @@ from pathlib import Path
 
 from bolt_py.errors import TrainingError
 from bolt_py.files import check_outputs
+from bolt_py.lift.selection import SKIPPED
 from bolt_py.options import InstrumentOptions, OptimizeOptions
 from bolt_py.pipeline import PathLike, instrument, merge, optimize
-from bolt_py.results import OptimizeResult
+from bolt_py.results import InstrumentResult, OptimizeResult
 from bolt_py.training.launch import check_command
 from bolt_py.training.stand_in import scratch_directory, stand_in
 from bolt_py.workers import Progress, Workers
+
+NOTED_BYTES = 4096  # The C runtime brings a few tiny functions that are never instrumented.
 
 
 def train_and_optimize(
@@ -43,12 +46,7 @@ def train_and_optimize(
         if save_profile:  # First, so that a long training run outlives a later failure.
             merge([counters], save_profile)
         result = optimize(binary, counters, output, options, progress=progress)
-    if left := counted.left_alone:
-        warnings += (
-            f"functions that could not be profiled stay in place: {len(left):,} of "
-            f"{len(left) + counted.functions:,}, such as {left[0].name} ({left[0].reason})",
-        )
-    return replace(result, warnings=warnings + result.warnings)
+    return replace(result, warnings=warnings + _blind_spots(counted) + result.warnings)
 
 
 def _train(
@@ -64,3 +62,15 @@ def _train(
         parts = [f"the training command {what}, so nothing was written", *launch.warnings]
         raise TrainingError("; ".join(parts))
     return launch.warnings
+
+
+def _blind_spots(counted: InstrumentResult) -> tuple[str, ...]:
+    left = [function for function in counted.left_alone if function.reason != SKIPPED]
+    size = sum(function.size for function in left)
+    if size < NOTED_BYTES:
+        return ()
+    largest = max(left, key=lambda function: function.size)
+    return (
+        f"{size:,} bytes of code could not be profiled, and stay in place; "
+        f"the largest part is {largest.name}: {largest.reason}",
+    )

@@ -235,8 +235,6 @@ def _find_room(binary: Binary, growth: int) -> tuple[int, int]:
 
 
 def _verify(original: Binary, output: Binary, workers: Workers) -> CheckResult:
-    if os.environ.get("T_NOVERIFY") or not (Path(__file__).parent / "verify/check.py").exists():
-        return CheckResult(instructions=0, patches=0)
     from bolt_py.verify.check import verify
 
     verified = verify(original, output, workers)

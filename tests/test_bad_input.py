@@ -161,7 +161,8 @@ def test_data_inside_code_gets_one_line(call, output, tmp_path):
     for name in names:
         source += rf"""
             u64 {name}(void);
-            ASM("func {name}; mov 1f(%rip), %rax; ret; 1: .quad 0x06e9c3900f0f1234; endfunc {name}");
+            ASM("func {name}; mov 1f(%rip), %rax; ret;"
+                "1: .quad 0x06e9c3900f0f1234; endfunc {name}");
         """
     source += f"static void run(int eval) {{ note({' + '.join(f'{n}()' for n in names)}); }}"
     program = build(source, tmp_path / "app")

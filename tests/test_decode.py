@@ -11,10 +11,11 @@ from bolt_py.elf.binary import read_binary
 from bolt_py.elf.eh_frame import read_eh_frame
 from bolt_py.x86 import decode as x86
 from bolt_py.x86 import listing
+from bolt_py.x86.sweep import sweep_pieces, sweep_slowly
 
 SAMPLE_BYTES = 200_000
 COUNTED = (Mnemonic.LOOP, Mnemonic.LOOPE, Mnemonic.LOOPNE, Mnemonic.JRCXZ, Mnemonic.JECXZ)
-UNSETTLED = (Mnemonic.INVALID, Mnemonic.RESERVEDNOP, Mnemonic.UD0, Mnemonic.UD1)
+UNSETTLED = (Mnemonic.INVALID, Mnemonic.RESERVEDNOP)
 FORMS = {
     "a 16-bit store after %rip": "66 c7 05 10203040 3412",
     "a 32-bit immediate after %rip": "48 81 3d f0ffffff 78563412",
@@ -121,9 +122,15 @@ def test_random_instructions():
     assert compare(pieces)[1] > 0.8
 
 
-@pytest.mark.xfail(strict=True, reason="Capstone 5 reads ud0 and ud1 without their operands")
 def test_the_trap_of_clangs_sanitizers():
-    assert compare([(0x401000, bytes.fromhex("67 0f b9 40 02"))]) == (1, 1)
+    assert compare([(0x401000, bytes.fromhex("90 67 0f b9 40 02 0f ff c0 c3"))]) == (4, 1)
+
+
+def test_predicted_lengths_are_capstones():
+    rng = random.Random(1)
+    pieces = [rng.randbytes(rng.randrange(1, 12)) for _ in range(20_000)]
+    for piece, (ids, sizes) in zip(pieces, sweep_pieces(pieces)):
+        assert (ids.tolist(), sizes.tolist()) == tuple(c.tolist() for c in sweep_slowly(piece))
 
 
 def test_decoding_stops_at_what_is_not_an_instruction():

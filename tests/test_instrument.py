@@ -146,7 +146,8 @@ def test_flags_that_cross_calls_and_returns_survive(tmp_path):
     source = r"""
     #include "hazard.h"
     long relay(long a, long b);
-    ASM("func compare\n cmp %rsi, %rdi\n je 1f\n nop\n nop\n mov $1, %ecx\n 1: ret\n endfunc compare\n"
+    ASM("func compare\n cmp %rsi, %rdi\n je 1f\n nop\n nop\n mov $1, %ecx\n"
+        "1: ret\n endfunc compare\n"
         "func carry\n mov $0, %eax\n setl %al\n ret\n endfunc carry\n"
         "func relay\n push %rbx\n call compare\n mov $5, %eax\n je 1f\n call carry\n 1: pop %rbx\n"
         "ret\n endfunc relay");

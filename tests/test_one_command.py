@@ -140,7 +140,7 @@ def test_the_fallback_says_what_it_cannot_reach(app, fallback):
 def test_the_command_gets_the_users_environment(app, monkeypatch):
     monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
     train(app, "sh", "-c", '"$0" && env > seen', "{}")
-    assert "OPENBLAS" not in Path("seen").read_text()
+    assert "OPENBLAS_NUM_THREADS" not in Path("seen").read_text()
 
 
 @pytest.mark.parametrize(

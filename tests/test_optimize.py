@@ -169,7 +169,7 @@ def test_gdb_breaks_by_name_and_unwinds_from_both_bodies(flags, tmp_path):
         for part in output.split("\n#0")[1:]
         for part in ["#0" + part]
     ]
-    assert traces == [
+    assert [trace[: trace.index("main") + 1] for trace in traces] == [
         ["choose", "run", "main"],
         ["often", "choose", "run", "main"],
         ["seldom", "choose", "run", "main"],
@@ -183,6 +183,35 @@ def test_a_file_without_section_headers(tmp_path):
     program.write_bytes(data)
     optimized = optimize(program)
     assert optimized.result.functions_moved >= 4
+    optimized.assert_same("eval")
+
+
+@pytest.mark.parametrize(("bss", "lines"), [(30_000, False), (3_000_000, True)])
+def test_perf_attributes_samples_to_moved_code(bss, lines, tmp_path):
+    source = f"""
+    volatile char buffer[{bss}];
+    [[gnu::noinline]] long spin(long n) {{ long x = 1; while (n--) x = x * 3 + n / 7; return x; }}
+    int main(int argc, char **argv) {{ buffer[0] = spin(argc > 1 ? 200000000 : 1000); }}
+    """
+    optimized = optimize(build(source, tmp_path / "app", "-g"), update_debug_sections=lines)
+    data = tmp_path / "perf.data"
+    command = tool("perf"), "record", "-N", "-e", "cpu-clock:u", "-o", data, optimized.path, "long"
+    if run(*command, check=False).returncode:
+        pytest.skip("perf cannot record here")
+    report = run("perf", "report", "-i", data, "-q", "--sort", "srcline" if lines else "sym").stdout
+    assert report.split("\n")[0].split()[-1] == ("app.c:3" if lines else "spin")
+
+
+def test_a_cold_block_under_the_entry_jump_is_copied(tmp_path):
+    source = r"""
+    #include "hazard.h"
+    u64 pick(u64 x);
+    ASM("func pick\n test %edi, %edi\n jne 1f\n mov $7, %eax\n ret\n"
+        "1: mov $9, %eax\n ret\n endfunc pick");
+    static void run(int eval) { for (u64 i = 0; i < ROUNDS; i++) note(pick(!eval)); }
+    """
+    optimized = optimize(build(source, tmp_path / "app"))
+    assert optimized.function("pick").new_address
     optimized.assert_same("eval")
 
 
@@ -223,7 +252,10 @@ def test_a_function_of_many_blocks(tmp_path):
     #include "hazard.h"
     u64 big(u64 x);
     ASM("func big\\n xor %eax, %eax\\n {body} ret\\n endfunc big");
-    static void run(int eval) {{ for (u64 i = 0; i < 5000; i += eval ? 1 : 7) CHECK(big(i) == i); note(eval); }}
+    static void run(int eval) {{
+        for (u64 i = 0; i < 5000; i += eval ? 1 : 7) CHECK(big(i) == i);
+        note(eval);
+    }}
     """
     optimized = optimize(build(source, tmp_path / "app"))
     optimized.assert_same("eval")

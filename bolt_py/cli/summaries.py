@@ -76,7 +76,7 @@ def describe_optimization(result: OptimizeResult, output: Path, verbose: bool) -
     )
     yield _row("taken branches", _change(result.before.taken, result.after.taken) + estimated)
     yield _row("hot pages", _change(before.pages, after.pages) + estimated)
-    yield from _left_alone([function for function in result.functions if function.reason], verbose)
+    yield from _left_alone(result.functions, verbose)
     yield _row("verified", count(result.checked.instructions, "instruction"))
     growth = result.output_size / result.input_size - 1
     yield _row("wrote", f"{output}, {result.output_size:,} bytes ({growth:+.1%})")
@@ -104,9 +104,11 @@ def describe_measurement(result: "MeasureResult") -> Iterator[str]:
         yield _row("speedup", f"none that stands out from the noise: {figures}")
 
 
-def _left_alone(left: Sequence[FunctionResult], verbose: bool) -> Iterator[str]:
+def _left_alone(functions: Sequence[FunctionResult], verbose: bool) -> Iterator[str]:
     from bolt_py.lift.cfg import DATA_IN_CODE
+    from bolt_py.report.html import STUB
 
+    left = [each for each in functions if each.reason and (verbose or each.reason != STUB)]
     if not left:
         return
     share = sum(function.share for function in left)

@@ -81,8 +81,10 @@ def build_instrumented(
 
     spaces = {RUNTIME: start, COUNTER: writable.address + runtime.STATE_SIZE}
     code = link(program, placement, Translation(ints([]), ints([])), spaces)
-    offsets = [section.address - start for section in output.read_only.sections[: len(sections)]]
-    places = runtime.Places(placement.end - start, *offsets, len(locks), writable.address - start)
+    first, second, third, *_ = (section.address - start for section in output.read_only.sections)
+    places = runtime.Places(
+        placement.end - start, first, second, third, len(locks), writable.address - start
+    )
     final = runtime.runtime_fragment(runtime.assemble_runtime(options, strings, shape, places))
     assert final.fixups == placement.fragments[0].fixups
     code[: len(final.code)] = final.code

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from bolt_py.emit.assembler import Assembler
 from bolt_py.emit.fragment import COUNTER, LABEL, OLD, Snippet, make_snippet
 from bolt_py.lift.function import Block, Function
-from bolt_py.x86 import decode as x86
+from bolt_py.x86.engine import disassemble
 
 MULTIPLIER = 0x61C88647
 EMPTY = -(1 << 63)
@@ -43,7 +43,7 @@ def make_table(function: Function, targets: list[int], label: int, keeps_flags: 
 
 def push_of_operand(jump: bytes) -> bytes | None:
     """`push X` for `jmp X`, or None if X depends on %rsp or %rip."""
-    operand = x86.disassemble(jump, 0)[0][3]
+    operand = disassemble(jump, 0)[0][3]
     if any(register in operand for register in ("sp", "ip")):
         return None
     at = jump.index(0xFF)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import zstandard
 
+from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
 from bolt_py.elf.reader import Reader
 
@@ -18,7 +19,6 @@ RANGES, RNGLISTS, LOC, LOCLISTS = (
 )
 ADDR = ".debug_addr"
 
-SHF_COMPRESSED = 0x800
 COMPRESSION_HEADER = struct.Struct("<IIQQ")
 ELFCOMPRESS_ZLIB, ELFCOMPRESS_ZSTD = 1, 2
 GNU_MAGIC = b"ZLIB"  # Begins a .zdebug_* section, the older form of compression.
@@ -52,7 +52,7 @@ class DebugSections:
         if not section:
             return b""
         reader = Reader.over(section.name, self.binary.content(section))
-        if section.flags & SHF_COMPRESSED:
+        if section.flags & c.SHF_COMPRESSED:
             method, _, size, _ = reader.unpack(COMPRESSION_HEADER, "the compression header")
             return _decompress(reader, method, size)
         if section.name != name and reader.data.startswith(GNU_MAGIC):

@@ -13,6 +13,7 @@ from bolt_py.elf import address_map as kinds
 from bolt_py.elf.address_map import AddressMap
 from bolt_py.elf.binary import Binary
 from bolt_py.x86 import decode as x86
+from bolt_py.x86.engine import MAX_INSTRUCTION_SIZE
 
 
 class Run(NamedTuple):
@@ -121,7 +122,7 @@ class MovedCode:
         if not addresses:
             return {}
         offsets = self._binary.offsets_of(np.array(addresses, np.int64)).tolist()
-        codes = [self._binary.data[at : at + x86.MAX_INSTRUCTION_SIZE] for at in offsets]
+        codes = [self._binary.data[at : at + MAX_INSTRUCTION_SIZE] for at in offsets]
         code, firsts, sizes = x86.decode(list(zip(addresses, codes)))
         return {
             address: (int(code.kind[first]), int(code.size[first]))

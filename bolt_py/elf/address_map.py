@@ -68,7 +68,7 @@ def pack_column(values: Ints) -> bytes:
 def unpack_column(reader: Reader, count: int) -> Ints:
     planes = np.frombuffer(reader.take(8 * count, "a column"), np.uint8).reshape(8, count)
     coded = np.ascontiguousarray(planes.T).view("<u8").reshape(count)
-    return (coded >> 1).astype(np.int64) ^ -(coded & 1).astype(np.int64)
+    return np.asarray((coded >> 1).astype(np.int64) ^ -(coded & 1).astype(np.int64))
 
 
 def find_marked_segment(binary: Binary, magic: bytes) -> Segment | None:

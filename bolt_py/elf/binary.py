@@ -134,7 +134,7 @@ class Binary:
         places = [(s.offset, s.size, s.alignment) for s in self.sections if s.type == c.SHT_NOTE]
         if not self.sections:
             segments = [s for s in self.segments if s.type == c.PT_NOTE]
-            places = [(s.offset, s.file_size, s.alignment) for s in segments]
+            places = [(s.offset, s.file_size, 4) for s in segments]  # mold mixes alignments.
         notes = []
         for offset, size, alignment in places:
             reader, step = self._file_reader(offset, size), 8 if alignment == 8 else 4

@@ -40,7 +40,7 @@ class SymbolTable:
 
     @cached_property
     def types(self) -> Ints:
-        return (self.entries["info"] & 15).astype(np.int64)
+        return np.asarray(self.entries["info"] & 15, np.int64)
 
     @cached_property
     def is_local(self) -> Bools:

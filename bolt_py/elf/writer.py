@@ -96,7 +96,7 @@ class Writer:
         self._contents[index] = content
         self.sections[index] = replace(self.sections[index], size=len(content), **changes)  # type: ignore[arg-type]
 
-    def finish(self) -> bytes:
+    def finish(self, max_padding: int) -> bytes:
         binary, in_front = self._binary, self._plan.where is Where.IN_FRONT
         head = bytearray(c.PAGE_SIZE) if in_front else self.image
         chunks: list[bytes | bytearray | memoryview] = [head, self.image] if in_front else [head]
@@ -110,7 +110,14 @@ class Writer:
             return offset
 
         loads = self._shift_old_segments(c.PAGE_SIZE * in_front)
-        for new in self._new:
+        # perf finds symbols by file offset, as if the file held .bss, and source lines by the
+        # distance between the address and the offset of .text. Padding keeps that distance.
+        # Where it would take too much, the code goes last, at best past the end of .bss.
+        text = binary.code_areas[0]
+        gap = self._new[0].address - text.address + text.offset - len(self.image)
+        is_padded = 0 <= gap <= max_padding
+        append(bytes(gap * is_padded), 1)
+        for new in self._new if is_padded else reversed(self._new):
             place = append(new.data, c.PAGE_SIZE), new.address, new.address
             sizes = len(new.data), new.end - new.address
             loads.append(Segment(c.PT_LOAD, new.flags, *place, *sizes, c.PAGE_SIZE))

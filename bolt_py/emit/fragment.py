@@ -6,8 +6,8 @@ from functools import cache
 from typing import NamedTuple
 
 from bolt_py.elf.lsda import CallSite, TypeTable
-from bolt_py.x86 import decode as x86
 from bolt_py.x86.encode import assemble
+from bolt_py.x86.engine import disassemble
 
 # What the target of a fixup is.
 CODE = 0  # An old address; its copy is meant, if it has one.
@@ -39,7 +39,7 @@ def make_snippet(source: str, depth: int = 0) -> Snippet:
     source = source.replace("@", hex(PLACEHOLDER)).replace("atomic", f".byte {UNLOCKED:#x};")
     code = assemble(source.replace("notrack", ".byte 0x3e;"))
     fields, locks, depths = [], [], [(0, depth)]
-    for offset, size, mnemonic, operands in x86.disassemble(code, 0):
+    for offset, size, mnemonic, operands in disassemble(code, 0):
         end = offset + size
         if (at := code.find(PLACEHOLDER.to_bytes(4, "little"), offset, end)) >= 0:
             fields.append((at, end))

@@ -1,7 +1,7 @@
 """The steps that optimized and instrumented files share, from placed code to a whole file."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bolt_py.arrays import align_up, distinct, ints
 from bolt_py.elf import constants as c
@@ -17,7 +17,7 @@ from bolt_py.errors import UnsupportedError
 from bolt_py.lift.program import Program
 
 CODE_ALIGNMENT = 64
-SHF_COMPRESSED = 0x800
+MAX_PADDING, MAX_PADDING_FOR_LINES = 1 << 16, 1 << 26  # In the file, before the new code.
 
 
 @dataclass(frozen=True)
@@ -79,13 +79,16 @@ class Output:
             for index, section in enumerate(binary.sections):
                 if section.type == c.SHT_RELA and not section.flags & c.SHF_ALLOC:
                     writer.replace_section(index, b"")  # They no longer describe the file.
+                elif section.type == c.SHT_RELA and not binary.dynamic:
+                    # GNU ld links a static program's to .symtab, which llvm-strip refuses.
+                    writer.sections[index] = replace(section, link=0)
             for name, content in (debug_sections or {}).items():
                 old = binary.section(name)
-                flags = old.flags & ~SHF_COMPRESSED if old else 0
+                flags = old.flags & ~c.SHF_COMPRESSED if old else 0
                 writer.set_section(name, content, flags=flags, alignment=1)
             write_symbols(self.program, self.placement, writer)
             self._add_probes()
-        return writer.finish()
+        return writer.finish(MAX_PADDING_FOR_LINES if debug_sections else MAX_PADDING)
 
     def _add_probes(self) -> None:
         """Tracers arm every note of a probe, so each copy of a site gets one of its own."""

@@ -14,6 +14,7 @@ from bolt_py.lift.program import Program
 from bolt_py.lift.survey import BRANCHED, CALLED, JUMPED, READ, TAKEN
 from bolt_py.x86 import decode as x86
 from bolt_py.x86.encode import ALWAYS, JUMP_SIZE, TRAP, branch_opcode
+from bolt_py.x86.engine import disassemble
 
 LONGEST_READ = 8  # How far before a patch a read of code may start and still be noticed.
 MAX_POINTER_ALIGNMENT = 64
@@ -97,7 +98,7 @@ def _is_padded(program: Program, function: Function, end: int) -> bool:
     gap = program.binary.read(part.end, limit - part.end)
     if not gap.strip(TRAP):
         return True
-    lines = x86.disassemble(gap, 0)
+    lines = disassemble(gap, 0)
     return sum(size for _, size, mnemonic, _ in lines if mnemonic == "nop") == len(gap)
 
 

@@ -14,6 +14,7 @@ from bolt_py.arrays import between, find
 from bolt_py.lift.function import Function, IndirectJump, Slot, Table
 from bolt_py.lift.program import Program
 from bolt_py.x86 import decode as x86
+from bolt_py.x86.engine import disassemble
 
 LOOK_BACK = 16  # Instructions.
 MAX_ENTRIES = 1 << 20
@@ -165,7 +166,7 @@ def _lines_before(program: Program, function: Function, index: int) -> list[Line
     start = function.addresses[first]
     code = program.binary.read(start, function.addresses[index] + sizes[index] - start)
     lines = []
-    for _, _, mnemonic, operands in x86.disassemble(code, start):
+    for _, _, mnemonic, operands in disassemble(code, start):
         head, _, rest = operands.partition(", ")
         lines.append((mnemonic, head, rest))
     return lines

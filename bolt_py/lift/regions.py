@@ -56,6 +56,11 @@ class Regions:
         return np.minimum(limits, joined([self.starts[1:], limits[-1:]]))
 
     @cached_property
+    def got_slots(self) -> dict[int, int]:
+        """From each plain PLT stub to the slot that it jumps through."""
+        return {region.start: region.got_slot for region in self.all if region.got_slot}
+
+    @cached_property
     def _starts(self) -> list[int]:
         return [region.start for region in self.all]
 

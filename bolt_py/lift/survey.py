@@ -53,7 +53,8 @@ def survey_code(binary: Binary, regions: Regions, workers: Workers) -> Survey:
     sizes = (regions.ends - regions.starts).tolist()
     found = list(workers.map("Reading code", sweep, range(len(sizes)), sizes))
     unsound = np.concatenate([np.zeros(0, bool), *(part[2] for part in found)])
-    relative, absolute = (References.join([part[i] for part in found]) for i in (0, 1))
+    relative = References.join([part[0] for part in found])
+    absolute = References.join([part[1] for part in found])
     guesses = _guess(binary, regions.starts[~unsound], regions.ends[~unsound])
     return Survey(relative, absolute, guesses, unsound, distinct(*(p[3] for p in found)))
 

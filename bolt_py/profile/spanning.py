@@ -35,7 +35,8 @@ def read_counts(
 ) -> tuple[Ints, Ints]:
     """Rows of from, to and count; and of the address and the count of entered functions."""
     ran = np.append(0, np.cumsum(counters != 0)).data
-    solved, tables, headers, first = [], bytearray(), [], 0
+    solved, tables, first = [], bytearray(), 0
+    headers: list[tuple[int, ...]] = []
 
     def flush() -> None:
         words = np.frombuffer(bytes(tables), "<i4").astype(np.int64)

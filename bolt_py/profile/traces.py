@@ -77,7 +77,7 @@ def _without_returns(program: Program, branches: Ints) -> Ints:
         rows[find_range(regions.starts, regions.padded_ends, rows[:, column]) < 0, column] = (
             EXTERNAL
         )
-    return rows[(rows[:, :2] != EXTERNAL).any(axis=1)]
+    return np.asarray(rows[(rows[:, :2] != EXTERNAL).any(axis=1)])
 
 
 def _follow_batch(

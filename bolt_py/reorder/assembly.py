@@ -11,7 +11,6 @@ from bolt_py.layout.cdsort import order_by_cdsort
 from bolt_py.lift.program import Program
 from bolt_py.options import OptimizeOptions
 from bolt_py.reorder.functions import Outcome
-from bolt_py.tune import T
 
 ENTRY_ALIGNMENT = 16
 
@@ -22,7 +21,7 @@ def order_fragments(
     """All hot fragments, then all cold ones. Sets their alignment."""
     for outcome in moved:
         start, hot = program.regions.all[outcome.index].start, outcome.fragments[0]
-        hot.alignment = max(hot.alignment, T("FA", ENTRY_ALIGNMENT))
+        hot.alignment = max(hot.alignment, ENTRY_ALIGNMENT)
         if start in redirectable:
             hot.alignment = max(hot.alignment, patches.pointer_alignment(start))
     ordered = [moved[index] for index in _order(program, moved, options)]
@@ -51,9 +50,7 @@ def _order(program: Program, moved: list[Outcome], options: OptimizeOptions) -> 
 def find_redirectable(program: Program, moved: list[Outcome]) -> set[int]:
     """The entries of moved functions whose every pointer can lead to the copy."""
     starts = {program.regions.all[o.index].start for o in moved if o.is_self_contained}
-    return (
-        starts.intersection(patches.find_redirectable(program).tolist()) if T("REDIR", 1) else set()
-    )
+    return starts.intersection(patches.find_redirectable(program).tolist())
 
 
 def plan_patches(
@@ -64,7 +61,7 @@ def plan_patches(
         [
             patches.patch_entries(program, placement, {o.index: o.patch_site for o in moved}),
             patches.patch_tables(placement, (slot for o in moved for slot in o.slots)),
-            patches.patch_calls(program, placement, entries[: T("CALLS", 1 << 30)]),
+            patches.patch_calls(program, placement, entries),
             *patches.patch_pointers(program, redirected),
         ]
     )

@@ -8,7 +8,6 @@ from bolt_py.layout.ext_tsp import order_blocks
 from bolt_py.lift.function import Block, Function
 from bolt_py.options import OptimizeOptions
 from bolt_py.profile.counts import Counts
-from bolt_py.tune import T
 from bolt_py.x86 import decode as x86
 from bolt_py.x86.encode import JUMP_SIZE
 
@@ -26,7 +25,11 @@ class Arrangement:
 
 
 def arrange_blocks(
-    function: Function, counts: Counts, options: OptimizeOptions, sampled: bool, patch_site: int
+    function: Function,
+    counts: Counts,
+    options: OptimizeOptions,
+    sampled: bool,
+    patch_site: int,
 ) -> Arrangement:
     blocks, block_at = function.blocks, function.block_at
     shortcuts = _find_shortcuts(function)
@@ -43,7 +46,7 @@ def arrange_blocks(
         )
     hot = [number for number, chosen in enumerate(is_hot) if chosen]
     cold = [number for number in reached if not is_hot[number]]
-    if not sampled and counts.entries < T("COLD", 1 << 60):
+    if not sampled:
         needed = _before_long_loops(function, counts)
         overwritten = range(patch_site, patch_site + JUMP_SIZE)  # There is no going back to these.
         cold = [
@@ -62,7 +65,7 @@ def arrange_blocks(
         sizes = [_size(blocks[number]) for number in hot]
         order = order_blocks(sizes, [counts.blocks[number] for number in hot], edges)
         hot = [hot[position] for position in order]
-    if sampled and T("WHOLE", 1):
+    if sampled:
         hot, cold = hot + cold, []
     return Arrangement(hot, cold, counts, shortcuts)
 
@@ -127,7 +130,7 @@ def _reachable(function: Function, shortcuts: dict[int, int], is_hot: list[bool]
 
 def _before_long_loops(function: Function, counts: Counts) -> set[int]:
     """Execution that enters the old body stays there, so blocks that lead to a long loop move."""
-    threshold = T("LONG", LONG_RUNNING) * max(1, counts.entries)
+    threshold = LONG_RUNNING * max(1, counts.entries)
     heavy = [number for number, count in enumerate(counts.blocks) if count >= threshold]
     if not heavy or all(counts.blocks):
         return set()

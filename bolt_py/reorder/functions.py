@@ -18,13 +18,13 @@ from bolt_py.profile.inference import count_function
 from bolt_py.reorder.blocks import Arrangement, arrange_blocks
 from bolt_py.reorder.rewrite import Rewriter, tally_original
 from bolt_py.results import BlockGraph
-from bolt_py.tune import T
 from bolt_py.workers import Workers
 from bolt_py.x86 import decode as x86
 
 HOT_SHARE = 1e-5  # Of all counts: from here on a block may grow for speed.
 NEGLIGIBLE_SHARE = 1e-3
 ALWAYS_MOVED = 1 << 20  # Bytes of functions.
+UNCHANGED = ("instructions", "conditional", "indirect", "calls")
 NEGLIGIBLE = "it hardly runs"
 
 
@@ -71,7 +71,7 @@ class _Job:
         patch_site = entry_patch_site(program, function)
         plan = arrange_blocks(function, counts, self.options, self.sampled, patch_site)
         outcome = Outcome(function.index, before=tally_original(function, counts))
-        outcome.after.update({name: outcome.before[name] for name in ("calls", "indirect")})
+        outcome.after.update({name: outcome.before[name] for name in UNCHANGED})
         for order in filter(None, (plan.hot, plan.cold)):
             fragment = Rewriter(program, function, plan, outcome.after).write(
                 order, self.hot_enough
@@ -101,9 +101,7 @@ def optimize_functions(
 ) -> list[Outcome]:
     skipped = select_functions(program, options.skip_functions)
     described = select_functions(program, options.describe_functions)
-    hot_enough = max(
-        1, int(T("HOT", HOT_SHARE) * sum(records.weights.values()) * (200 if sampled else 1))
-    )
+    hot_enough = max(1, int(HOT_SHARE * sum(records.weights.values()) * (200 if sampled else 1)))
     job = _Job(program, records, options, sampled, hot_enough, described)
     reasons = dict.fromkeys(_find_negligible(program, records), NEGLIGIBLE)
     reasons |= dict.fromkeys(skipped & records.spans.keys(), SKIPPED)
@@ -118,7 +116,7 @@ def _find_negligible(program: Program, records: Records) -> list[int]:
     """In a large program, the functions with the fewest counts for their size."""
     sizes = {index: program.size_of(index) for index in records.weights}
     order = sorted(sizes, key=lambda index: records.weights[index] / sizes[index])
-    counts_left = T("CUT", NEGLIGIBLE_SHARE) * sum(records.weights.values())
+    counts_left = NEGLIGIBLE_SHARE * sum(records.weights.values())
     bytes_left = sum(sizes.values()) - ALWAYS_MOVED
     for position, index in enumerate(order):
         counts_left -= records.weights[index]

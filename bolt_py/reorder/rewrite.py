@@ -10,13 +10,14 @@ from bolt_py.lift.function import Block, Function
 from bolt_py.lift.program import Program
 from bolt_py.profile.counts import Counts
 from bolt_py.reorder.blocks import Arrangement
-from bolt_py.tune import T
 from bolt_py.x86 import decode as x86
 from bolt_py.x86.encode import invert
 
-MAX_TAIL_SIZE = 24
-LOOP_ALIGNMENT = 32
+SHORT_TAIL, LONG_TAIL = 24, 64  # Bytes that may be duplicated to save a hot jump.
+LONG_TAIL_HEAT = 4  # How much hotter than "hot enough" a jump must be for a long tail.
+LOOP_ALIGNMENT, MAX_LOOP_PADDING = 32, 15
 MIN_LOOP_TRIPS = 4
+CALL_THROUGH_GOT = "call qword ptr [rip+@]"
 
 
 class Rewriter:
@@ -25,120 +26,159 @@ class Rewriter:
     def __init__(
         self, program: Program, function: Function, plan: Arrangement, tally: Counter[str]
     ) -> None:
-        self._program, self._function, self._plan, self._tally = program, function, plan, tally
+        self._function, self._plan, self._tally = function, plan, tally
+        self._got_slots = program.regions.got_slots
         self._out = Assembler(program.binary, function)
         self._hot_enough = 0
+        self._following: dict[int, int] = {}  # From a block to the address of the next in order.
+        self._duplicated: Counter[int] = Counter()  # How many of a block's runs are in duplicates.
 
     def write(self, order: list[int], hot_enough: int) -> Fragment:
         """Blocks that ran at least `hot_enough` times may grow for speed."""
-        function, counts, out = self._function, self._plan.counts, self._out
+        blocks, counts, out = self._function.blocks, self._plan.counts, self._out
         self._hot_enough = hot_enough
+        self._following = dict(zip(order, [*(blocks[number].start for number in order[1:]), -1]))
         loops = self._find_loops(order)
-        starts = [function.blocks[number].start for number in order]
-        for number, following in zip(order, [*starts[1:], -1]):
-            block = function.blocks[number]
+        for number, following in self._following.items():
+            block = blocks[number]
             if number in loops:
-                out.align(T("LA", LOOP_ALIGNMENT), loops[number], block.start)
+                out.align(LOOP_ALIGNMENT, MAX_LOOP_PADDING, block.start)
             out.label(block.start)
             self._copy_body(block)
-            self._tally["instructions"] += counts.blocks[number] * self._length(block)
-            if block.exit == x86.JCC:
-                self._branch(number, following)
-            elif block.exit in (x86.JMP, x86.PLAIN):
-                target = block.target if block.exit == x86.JMP else block.end
-                self._go_to(number, self._plan.shortcuts.get(target, target), following)
+            onward = self._branch(number, following, 1)
+            if onward is not None and onward != following:
+                self._go_to(block, onward, counts.edges.get((number, onward), 0), following)
+        for number, count in self._duplicated.items():
+            self._tally_exit(number, count)
         fragment = out.finish()
         if order[0] == 0:
-            has_endbr = fragment.code.startswith(x86.ENDBR64)
-            fragment.door = len(x86.ENDBR64) * has_endbr
+            fragment.door = len(x86.ENDBR64) * fragment.code.startswith(x86.ENDBR64)
         return fragment
-
-    def _length(self, block: Block) -> int:
-        end = bisect_left(
-            self._function.addresses, block.body_end, block.first_index, block.end_index
-        )
-        return end - block.first_index
 
     def _copy_body(self, block: Block) -> None:
         """Calls of PLT stubs go straight through the GOT."""
-        function, regions, start = self._function, self._program.regions, block.start
-        calls = function.calls
-        for row in calls[
-            bisect_left(calls, block.first_index) : bisect_left(calls, block.end_index)
-        ]:
-            stub = regions.at(function.targets[row]) if function.kinds[row] == x86.CALL else None
-            address = function.addresses[row]
-            if stub and stub.got_slot and stub.start == function.targets[row] and T("GOT", 1):
+        function, start, calls = self._function, block.start, self._function.calls
+        first, end = bisect_left(calls, block.first_index), bisect_left(calls, block.end_index)
+        for row in calls[first:end]:
+            slot = self._got_slots.get(function.targets[row])
+            if slot and function.kinds[row] == x86.CALL:
+                address = function.addresses[row]
                 self._out.copy(start, address)
-                call = make_snippet("call qword ptr [rip+@]")
-                self._out.insert(call, address, [(OLD, stub.got_slot)], GOT_CALL)
+                self._out.insert(make_snippet(CALL_THROUGH_GOT), address, [(OLD, slot)], GOT_CALL)
                 start = address + function.sizes[row]
         self._out.copy(start, block.body_end)
 
-    def _branch(self, number: int, following: int) -> None:
-        block, edges, shortcuts = (
-            self._function.blocks[number],
-            self._plan.counts.edges,
-            self._plan.shortcuts,
-        )
-        condition = block.condition
-        taken, other = (shortcuts.get(address, address) for address in (block.target, block.end))
-        other_is_hotter = edges.get((number, other), 0) > edges.get((number, taken), 0)
-        if following == taken or (following != other and other_is_hotter):
-            condition, taken, other = invert(condition), other, taken
-        self._out.branch(condition, taken, block.last)
-        self._tally["conditional"] += sum(edges.get((number, a), 0) for a in {taken, other})
-        self._tally["taken_conditional"] += edges.get((number, taken), 0) * (taken != other)
-        self._go_to(number, other, following)
-
-    def _go_to(self, number: int, target: int, following: int) -> None:
-        if target == following:
-            return
-        function, block = self._function, self._function.blocks[number]
-        count = self._plan.counts.edges.get((number, target), 0)
-        tail = function.blocks[function.block_at[target]] if target in function.block_at else None
-        if (
-            tail
-            and count >= self._hot_enough
-            and tail.exit in (x86.RET, x86.INDIRECT_JMP)
-            and tail.end - tail.start <= T("TAIL", MAX_TAIL_SIZE)
+    def _ways_out(self, number: int, following: int) -> tuple[int | None, int | None, int]:
+        """Where the block's branch leads, where it goes on otherwise, and the condition."""
+        block, shortcut = self._function.blocks[number], self._plan.shortcuts.get
+        if block.exit != x86.JCC:
+            target = block.target if block.exit == x86.JMP else block.end
+            return None, shortcut(target, target) if block.exit <= x86.JMP else None, 0
+        taken, other = shortcut(block.target, block.target), shortcut(block.end, block.end)
+        count = self._plan.counts.edges.get
+        if following == taken or (
+            following != other and count((number, other), 0) > count((number, taken), 0)
         ):
-            self._copy_body(tail)
-            return
-        self._out.jump(target, function.origin_after(block))
-        self._tally["unconditional"] += count
+            return other, taken, invert(block.condition)
+        return taken, other, block.condition
 
-    def _find_loops(self, order: list[int]) -> dict[int, int]:
-        """The blocks at the top of hot loops, each with the padding that it is worth."""
+    def _branch(self, number: int, following: int, share: float) -> int | None:
+        """Write the block's branch, for a `share` of its runs. Returns where it goes on."""
+        taken, other, condition = self._ways_out(number, following)
+        if taken is not None:
+            self._out.branch(condition, taken, self._function.blocks[number].last)
+            if taken != other:
+                count = self._plan.counts.edges.get((number, taken), 0)
+                self._tally["taken_conditional"] += round(share * count)
+        return other
+
+    def _tally_exit(self, number: int, runs: int) -> None:
+        """Take the runs of a block's duplicates off the jumps at the block's own end."""
+        counts, following = self._plan.counts, self._following.get(number, -1)
+        taken, other, _ = self._ways_out(number, following)
+        for address, name in ((taken, "taken_conditional"), (other, "unconditional")):
+            if address is not None and address != following:
+                count = runs * counts.edges.get((number, address), 0) // counts.blocks[number]
+                self._tally[name] -= min(count, self._tally[name])
+
+    def _go_to(self, source: Block, target: int, count: int, following: int) -> None:
         function, counts = self._function, self._plan.counts
-        position = {function.blocks[number].start: index for index, number in enumerate(order)}
+        tail = self._find_tail(target, count, following) if count >= self._hot_enough else []
+        for position, number in enumerate(tail, 1):
+            source, share = function.blocks[number], count / counts.blocks[number]
+            self._copy_body(source)
+            self._duplicated[number] += count
+            after = function.blocks[tail[position]].start if position < len(tail) else following
+            if (onward := self._branch(number, after, share)) is None:
+                return
+            target, count = onward, round(share * counts.edges.get((number, onward), 0))
+        if target != following:
+            self._out.jump(target, function.origin_after(source))
+            self._tally["unconditional"] += count
+
+    def _find_tail(self, address: int, count: int, following: int) -> list[int]:
+        """The likely path from `address` up to where it would be left by a jump anyway.
+
+        A copy of it saves the jump that leads there, and gives a dispatch a history of its own.
+        """
+        function, counts = self._function, self._plan.counts
+        tail: list[int] = []
+        room = LONG_TAIL if count >= LONG_TAIL_HEAT * self._hot_enough else SHORT_TAIL
+        while (number := function.block_at.get(address, -1)) in self._following:
+            block = function.blocks[number]
+            room -= block.end - block.start
+            if room < 0 or number in tail or counts.blocks[number] < count // 2 + 1:
+                break
+            tail.append(number)
+            taken, other, _ = self._ways_out(number, -1)
+            if other is None:
+                return tail
+            address = other if taken is None else taken
+            if address == following or address != self._following[number]:
+                return tail if taken is not None or address == following else []
+        return []
+
+    def _find_loops(self, order: list[int]) -> set[int]:
+        """The blocks at the top of hot loops."""
+        blocks, counts = self._function.blocks, self._plan.counts
+        if max(counts.blocks) < self._hot_enough:
+            return set()
+        position = {blocks[number].start: index for index, number in enumerate(order)}
         backward: Counter[int] = Counter()
         for (number, address), count in counts.edges.items():
-            block = function.blocks[number]
-            if block.exit != x86.INDIRECT_JMP and 0 < position.get(address, -1) <= position.get(
-                block.start, -1
-            ):
+            block = blocks[number]
+            is_backward = 0 < position.get(address, -1) <= position.get(block.start, -1)
+            if is_backward and block.exit != x86.INDIRECT_JMP:
                 backward[position[address]] += count
-        loops = {}
+        loops = set()
         for index, count in backward.items():
-            run_into = counts.edges.get((order[index - 1], function.blocks[order[index]].start), 0)
-            if count >= self._hot_enough and count >= T("TRIPS", MIN_LOOP_TRIPS) * run_into:
-                loops[order[index]] = T("LM", 15)
+            run_into = counts.edges.get((order[index - 1], blocks[order[index]].start), 0)
+            if count >= max(self._hot_enough, MIN_LOOP_TRIPS * run_into):
+                loops.add(order[index])
         return loops
 
 
 def tally_original(function: Function, counts: Counts) -> Counter[str]:
-    """What the profiled run executed in the function as it was."""
-    tally: Counter[str] = Counter(calls=sum(count for _, _, count in counts.calls))
+    """What the profiled run executed in the function as it was. Direct jumps count apart."""
+    instructions = conditional = taken = unconditional = indirect = 0
     for block, count in zip(function.blocks, counts.blocks):
         if count:
-            is_branch = block.exit in (x86.JCC, x86.JMP)
-            tally["instructions"] += count * (block.end_index - block.first_index - is_branch)
+            is_jump = block.exit in (x86.JCC, x86.JMP)
+            instructions += count * (block.end_index - block.first_index - is_jump)
     for (number, address), count in counts.edges.items():
         block = function.blocks[number]
         if block.exit == x86.JCC:
-            tally["conditional"] += count
-            tally["taken_conditional"] += count * (address != block.end)
+            conditional += count
+            taken += count * (address != block.end)
+        elif block.exit == x86.JMP:
+            unconditional += count
         elif block.exit != x86.PLAIN:
-            tally["unconditional" if block.exit == x86.JMP else "indirect"] += count
-    return tally
+            indirect += count
+    return Counter(
+        instructions=instructions,
+        conditional=conditional,
+        taken_conditional=taken,
+        unconditional=unconditional,
+        indirect=indirect,
+        calls=sum(count for _, _, count in counts.calls),
+    )

@@ -177,7 +177,7 @@ def _changed_immediate(
         before, after = (int.from_bytes(b[at : at + 4], "little") for b in (old_bytes, new_bytes))
         if (
             at > 0
-            and (masked[:at], masked[at + 4 :]) == (new_bytes[:at], new_bytes[at + 4 :])
+            and masked[:at] + new_bytes[at : at + 4] + masked[at + 4 :] == new_bytes
             and subject.map.code_address <= after < subject.code_end
             and holds_immediate(new_bytes, address, after)
             and holds_immediate(old_bytes, old, before)

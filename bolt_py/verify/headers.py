@@ -11,6 +11,7 @@ from bolt_py.verify.subject import Subject
 
 MOVABLE = (c.PT_INTERP, c.PT_GNU_PROPERTY)
 REBUILT = (c.PT_LOAD, c.PT_PHDR, c.PT_NOTE, c.PT_GNU_EH_FRAME)
+BUILD_ID = (b"GNU", c.NT_GNU_BUILD_ID)
 KEPT_FIELDS = ("ident", "type", "machine", "version", "entry", "flags", "size")
 
 
@@ -21,7 +22,10 @@ def check_headers(subject: Subject) -> None:
     _check_loads(subject)
     _check_other_segments(subject)
     _check_table(subject)
-    if _notes(subject.original) != _notes(subject.output):
+    before, after = _notes(subject.original), _notes(subject.output)
+    if not subject.original.build_id:
+        after = [note for note in after if note in before or note[:2] != BUILD_ID]
+    if before != after:
         raise subject.error("the notes differ from the input's in more than the build id")
 
 
@@ -130,6 +134,6 @@ def _notes(binary: Binary) -> list[tuple[bytes, int, bytes]]:
     """What the PT_NOTE headers show. Of a build id, only the length counts."""
     found = set()
     for owner, kind, _, description in replace(binary, sections=[]).notes:
-        is_id = (owner, kind) == (b"GNU", c.NT_GNU_BUILD_ID)
+        is_id = (owner, kind) == BUILD_ID
         found.add((owner, kind, bytes(len(description)) if is_id else description))
     return sorted(found)

@@ -37,7 +37,7 @@ class Subject:
 
     def patched(self, kind: int) -> Ints:
         """The addresses of the patches of one kind."""
-        return self.map.patches[self.map.patches[:, 0] == kind, 1]
+        return np.asarray(self.map.patches[self.map.patches[:, 0] == kind, 1])
 
     def is_new(self, addresses: Ints) -> Bools:
         return (addresses >= self.map.code_address) & (addresses < self.code_end)

@@ -11,13 +11,12 @@ import numpy as np
 from capstone import x86_const
 
 from bolt_py.arrays import Ints, ints, joined, windows
+from bolt_py.x86.engine import MAX_INSTRUCTION_SIZE
 from bolt_py.x86.sweep import (
     LEGACY_PREFIXES,
-    MAX_INSTRUCTION_SIZE,
     ONE_BYTE_MODRM,
     TWO_BYTE_MODRM,
     byte_set,
-    engine,
     sweep_pieces,
 )
 
@@ -50,11 +49,6 @@ class Instructions:
 
 
 _COLUMNS = [column.name for column in fields(Instructions)]
-
-
-def disassemble(code: bytes, address: int) -> list[tuple[int, int, str, str]]:
-    """Address, size, mnemonic and operands (Intel syntax) of each instruction. Slow."""
-    return list(engine().disasm_lite(code, address))
 
 
 def decode(pieces: Sequence[tuple[int, bytes]]) -> tuple[Instructions, list[int], list[int]]:

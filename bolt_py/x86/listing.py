@@ -4,36 +4,22 @@
 alone, so a mistake in one of the two shows up as a disagreement.
 """
 
-import ctypes
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from functools import cache
 from typing import Any
 
-import capstone
 import numpy as np
 from capstone import x86_const
 from numpy.typing import NDArray
 
 from bolt_py.arrays import Bools, Bytes, Ints
+from bolt_py.x86.engine import RECORD, TEXT_WIDTH, disassemble, read_records
 
 # EXIT is a return or an indirect jump. RIGID depends on its address in a way no copy can keep.
 PLAIN, NOP, TRAP, LEA, INDIRECT_CALL, EXIT, RIGID, CALL, XBEGIN, JCC, JMP = range(11)
 CONDITIONS = "JO JNO JB JAE JE JNE JBE JA JS JNS JP JNP JL JGE JLE JG"
-CHUNK_SIZE = 1 << 14
 ROWS_AT_ONCE = 1 << 13
-TEXT_WIDTH = 96  # Holds the memory operand of the longest instruction.
 SHORTEST_WITH_RIP = 6
-
-_INSN = capstone._cs_insn
-_RECORD = np.dtype(
-    {
-        "names": ["id", "address", "size", "text"],
-        "formats": ["<u4", "<i8", "<u2", ("u1", TEXT_WIDTH)],
-        "offsets": [_INSN.id.offset, _INSN.address.offset, _INSN.size.offset, _INSN.op_str.offset],
-        "itemsize": ctypes.sizeof(_INSN),
-    }
-)
 
 
 def _table_by_id(names: dict[int, str]) -> Bytes:
@@ -89,9 +75,9 @@ def list_instructions(pieces: Iterable[tuple[int, bytes]]) -> Listing:
     """Sweep each piece, given with its address, up to its first undecodable byte."""
     parts, pending = [], bytearray()
     for address, code in pieces:
-        for records in _sweep(address, code):
+        for records in read_records(code, address):
             pending += records
-            if len(pending) >= ROWS_AT_ONCE * _RECORD.itemsize:
+            if len(pending) >= ROWS_AT_ONCE * RECORD.itemsize:
                 parts.append(_digest(pending))
                 pending = bytearray()
     return Listing.join([*parts, _digest(pending)])
@@ -99,34 +85,13 @@ def list_instructions(pieces: Iterable[tuple[int, bytes]]) -> Listing:
 
 def describe(code: bytes, address: int) -> tuple[str, str]:
     """The mnemonic and the operands of the first instruction."""
-    for _, _, mnemonic, operands in _engine().disasm_lite(code, address, 1):
+    for _, _, mnemonic, operands in disassemble(code, address, 1):
         return mnemonic, operands
     return "", ""
 
 
-@cache
-def _engine() -> capstone.Cs:
-    return capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
-
-
-def _sweep(address: int, code: bytes) -> Iterator[bytes]:
-    done = 0
-    while done < len(code):
-        chunk, found = code[done : done + CHUNK_SIZE], ctypes.POINTER(_INSN)()
-        count = capstone._cs.cs_disasm(
-            _engine().csh, chunk, len(chunk), address + done, 0, ctypes.byref(found)
-        )
-        if not count:
-            return
-        last = found[count - 1]
-        done = last.address + last.size - address
-        records = ctypes.string_at(found, count * _RECORD.itemsize)
-        capstone._cs.cs_free(found, count)
-        yield records
-
-
 def _digest(raw: bytes | bytearray) -> Listing:
-    records = np.frombuffer(raw, _RECORD)
+    records = np.frombuffer(raw, RECORD)
     ids, text = records["id"], records["text"]
     address, size = records["address"].astype(np.int64), records["size"].astype(np.uint8)
     kind, target = _KINDS[ids], np.zeros(len(ids), np.int64)

@@ -6,28 +6,16 @@ numbers in an instruction. So tables predict each length, and Capstone confirms 
 head. A piece of code with any prediction that it does not confirm is swept by Capstone alone.
 """
 
-import ctypes
 from collections.abc import Sequence
 from functools import cache
 
-import capstone
 import numpy as np
 
 from bolt_py.arrays import Bools, Bytes, Ints, ints, joined, windows
+from bolt_py.x86.engine import MAX_INSTRUCTION_SIZE, RECORD, read_records
 
-MAX_INSTRUCTION_SIZE = 15
 MAX_PREFIXES = 7
-CHUNK_SIZE = 1 << 16  # Capstone needs 248 bytes for each instruction.
 CACHE_BITS = 17
-
-_RECORD = np.dtype(
-    {
-        "names": ["id", "size"],
-        "formats": ["<u4", "<u2"],
-        "offsets": [capstone._cs_insn.id.offset, capstone._cs_insn.size.offset],
-        "itemsize": ctypes.sizeof(capstone._cs_insn),
-    }
-)
 
 
 def byte_set(*members: int | range) -> Bools:
@@ -62,11 +50,6 @@ _cached_heads = np.full((2, 1 << CACHE_BITS), ~np.uint64(0))
 _cached_answers = np.zeros(1 << CACHE_BITS, np.int64)
 
 
-@cache
-def engine() -> capstone.Cs:
-    return capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
-
-
 def sweep_pieces(pieces: Sequence[bytes]) -> list[tuple[Ints, Ints]]:
     """The id and size of each piece's instructions, up to the first that cannot be decoded."""
     code = b"".join(pieces) + bytes(4 * MAX_INSTRUCTION_SIZE)
@@ -91,17 +74,11 @@ def sweep_pieces(pieces: Sequence[bytes]) -> list[tuple[Ints, Ints]]:
 
 
 def sweep_slowly(code: bytes) -> tuple[Ints, Ints]:
-    ids, sizes, done = [], [], 0
-    while done < len(code):
-        chunk, found = code[done : done + CHUNK_SIZE], ctypes.POINTER(capstone._cs_insn)()
-        count = capstone._cs.cs_disasm(engine().csh, chunk, len(chunk), 0, 0, ctypes.byref(found))
-        if not count:
-            break
-        records = np.frombuffer(ctypes.string_at(found, count * _RECORD.itemsize), _RECORD)
-        capstone._cs.cs_free(found, count)
+    ids, sizes = [], []
+    for raw in read_records(code, 0):
+        records = np.frombuffer(raw, RECORD)
         ids.append(records["id"].astype(np.int64))
         sizes.append(records["size"].astype(np.int64))
-        done += int(sizes[-1].sum())
     return joined(ids), joined(sizes)
 
 
@@ -150,7 +127,7 @@ def _predict(code: bytes) -> tuple[Bytes, Bytes]:
         length[prefixes] = 1 + length[following] - 2 * (sized[following] & narrows)
         head[prefixes], sized[prefixes] = 1 + head[following], sized[following] & ~narrows
         prefixes = prefixes[opcode[following] & 64 != 0]
-    return length, head
+    return np.asarray(length, np.uint8), head
 
 
 def _ask_for_heads(code: bytes, starts: Ints, lengths: Bytes) -> Ints:
@@ -163,15 +140,13 @@ def _ask_for_heads(code: bytes, starts: Ints, lengths: Bytes) -> Ints:
     missed = missed[np.unique(slots[missed], return_index=True)[1]]
     _cached_heads[:, slots[missed]] = low[missed], high[missed]
     _cached_answers[slots[missed]] = answers[missed]
-    return answers
+    return np.asarray(answers)
 
 
 @cache
 def _ask(low: int, high: int) -> int:
     """Decode a head followed by zeros. Returns the id times 16 plus the size; 0 if it is bad."""
-    probe, found = (low | high << 64).to_bytes(16, "little"), ctypes.POINTER(capstone._cs_insn)()
-    if not capstone._cs.cs_disasm(engine().csh, probe, len(probe), 0, 1, ctypes.byref(found)):
-        return 0
-    answer: int = found[0].id << 4 | found[0].size
-    capstone._cs.cs_free(found, 1)
-    return answer
+    for raw in read_records((low | high << 64).to_bytes(16, "little"), 0, 1):
+        (record,) = np.frombuffer(raw, RECORD)
+        return int(record["id"]) << 4 | int(record["size"])
+    return 0

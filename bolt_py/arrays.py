@@ -52,7 +52,8 @@ def between(keys: Ints, start: int, end: int) -> list[int]:
 
 def spread(starts: Ints, sizes: Ints) -> Ints:
     """Every number of each range, one range after another."""
-    return np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+    shifts: Ints = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
+    return shifts + np.arange(len(shifts))
 
 
 def windows(data: bytes | bytearray, dtype: str) -> NDArray[np.integer]:

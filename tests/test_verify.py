@@ -26,6 +26,7 @@ from bolt_py.elf.headers import SEGMENT_HEADER
 from bolt_py.elf.symbols import SYMBOL, read_symbols
 from bolt_py.errors import BadInputError, VerificationError
 from bolt_py.options import OptimizeOptions
+from bolt_py.verify.values import holds_immediate
 
 LINKS = {"pie": ["-fPIE", "-pie"], "fixed": ["-fno-pie", "-no-pie", "-Wl,--emit-relocs"]}
 PT_GNU_STACK = 0x6474E551
@@ -533,3 +534,8 @@ def test_the_wrong_original(sound, tmp_path):
         pipeline.check(other, sound.path)
     with pytest.raises(BadInputError, match="no address map"):
         pipeline.check(sound.path, sound.original)
+
+
+def test_a_distance_from_rip_is_not_an_address():
+    assert holds_immediate(bytes.fromhex("48 8d b8 f0c17a00"), 0x401000, 0x7AC1F0)
+    assert not holds_immediate(bytes.fromhex("48 8d 3d f0c17a00"), 0x401000, 0x7AC1F0)

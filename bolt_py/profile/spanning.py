@@ -36,7 +36,7 @@ def read_counts(
     """Rows of from, to and count; and of the address and the count of entered functions."""
     ran = np.append(0, np.cumsum(counters != 0)).data
     solved, tables, first = [], bytearray(), 0
-    headers: list[tuple[int, ...]] = []
+    headers: list[int] = []
 
     def flush() -> None:
         words = np.frombuffer(bytes(tables), "<i4").astype(np.int64)

@@ -35,7 +35,8 @@ def holds_immediate(code: bytes, address: int, value: int) -> bool:
     """Whether the instruction has `value` as an immediate, or computes an address from it."""
     mnemonic, operands = x86.describe(code, address)
     last = operands.rpartition(", ")[2]
-    return last == f"{value:#x}" or (mnemonic == "lea" and last.endswith(f"{value:#x}]"))
+    is_sum = mnemonic == "lea" and "rip" not in last
+    return last == f"{value:#x}" or (is_sum and last.endswith(f"{value:#x}]"))
 
 
 def relocation_targets(binary: Binary, symbols: SymbolTable) -> tuple[Ints, Ints, Ints]:

@@ -131,8 +131,11 @@ def test_a_moved_probe_gets_a_note(tmp_path):
 
 @pytest.mark.parametrize("link", ["-pie", "-no-pie", "-static", "-static-pie"])
 @pytest.mark.parametrize("linker", ["bfd", "lld", "mold"])
-def test_outputs_survive_packaging(linker, link, tmp_path):
-    program = build(HAZARDS / "strip_output.cpp", tmp_path / "app", link, linker=linker)
+@pytest.mark.parametrize("bss", [1, 3_000_000])
+def test_outputs_survive_packaging(linker, link, bss, tmp_path):
+    (tmp_path / "bss.cpp").write_text(f"char buffer[{bss}];")
+    flags = link, tmp_path / "bss.cpp"
+    program = build(HAZARDS / "strip_output.cpp", tmp_path / "app", *flags, linker=linker)
     if run(program, "eval", check=False).returncode:
         pytest.skip("this linker cannot make such a program")
     mine = "(?!_ZL6recordm|_ZL3runi|main|__cxa_throw|_Unwind_RaiseException).*"
@@ -186,7 +189,7 @@ def test_a_file_without_section_headers(tmp_path):
     optimized.assert_same("eval")
 
 
-@pytest.mark.parametrize(("bss", "lines"), [(30_000, False), (3_000_000, True)])
+@pytest.mark.parametrize(("bss", "lines"), [(30_000, False), (3_000_000, False), (3_000_000, True)])
 def test_perf_attributes_samples_to_moved_code(bss, lines, tmp_path):
     source = f"""
     volatile char buffer[{bss}];

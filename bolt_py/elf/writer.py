@@ -5,9 +5,9 @@ import struct
 from collections.abc import Callable
 from dataclasses import replace
 
-from bolt_py.arrays import align_up
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import NOTE_HEADER, Binary
+from bolt_py.elf.file_layout import Chunks, lay_out_segments
 from bolt_py.elf.header_room import (
     MOVABLE_SEGMENTS,
     MOVABLE_TAGS,
@@ -97,31 +97,13 @@ class Writer:
         self.sections[index] = replace(self.sections[index], size=len(content), **changes)  # type: ignore[arg-type]
 
     def finish(self, max_padding: int) -> bytes:
-        binary, in_front = self._binary, self._plan.where is Where.IN_FRONT
-        head = bytearray(c.PAGE_SIZE) if in_front else self.image
-        chunks: list[bytes | bytearray | memoryview] = [head, self.image] if in_front else [head]
-        size = sum(map(len, chunks))
-
-        def append(content: bytes | bytearray | memoryview, alignment: int) -> int:
-            nonlocal size
-            offset = align_up(size, alignment)
-            chunks.extend([bytes(offset - size), content])
-            size = offset + len(content)
-            return offset
-
-        loads = self._shift_old_segments(c.PAGE_SIZE * in_front)
-        # perf finds symbols by file offset, as if the file held .bss, and source lines by the
-        # distance between the address and the offset of .text. Padding keeps that distance.
-        # Where it would take too much, the code goes last, at best past the end of .bss.
-        text = binary.code_areas[0]
-        gap = self._new[0].address - text.address + text.offset - len(self.image)
-        is_padded = 0 <= gap <= max_padding
-        append(bytes(gap * is_padded), 1)
-        for new in self._new if is_padded else reversed(self._new):
-            place = append(new.data, c.PAGE_SIZE), new.address, new.address
-            sizes = len(new.data), new.end - new.address
-            loads.append(Segment(c.PT_LOAD, new.flags, *place, *sizes, c.PAGE_SIZE))
-        loads.sort(key=lambda load: load.address)
+        binary, file = self._binary, Chunks()
+        if self._plan.where is Where.IN_FRONT:
+            file.append(bytearray(c.PAGE_SIZE), 1)
+        old = self._shift_old_segments(file.size)
+        loads = lay_out_segments(
+            file, self.image, old, self._new, binary.code_areas[0], max_padding
+        )
 
         def offset_of(address: int) -> int:
             load = next((load for load in reversed(loads) if load.address <= address), loads[0])
@@ -130,13 +112,13 @@ class Writer:
         table, table_offset = self._program_headers(loads, offset_of)
         header = binary.header._replace(segment_table=table_offset, segment_count=len(table))
         if binary.sections:
-            section_table = self._append_sections(append, offset_of)
+            section_table = self._append_sections(file, offset_of)
             header = header._replace(section_table=section_table, section_count=len(self.sections))
-        append(self._trailer(), 1)
-        head[: FILE_HEADER.size] = FILE_HEADER.pack(*header)
-        _overwrite(chunks, table_offset, b"".join(segment.pack() for segment in table))
-        self._stamp_build_id(chunks, offset_of)
-        return b"".join(chunks)
+        file.append(self._trailer(), 1)
+        file.overwrite(0, FILE_HEADER.pack(*header))
+        file.overwrite(table_offset, b"".join(segment.pack() for segment in table))
+        self._stamp_build_id(file, offset_of)
+        return b"".join(file.chunks)
 
     def _shift_old_segments(self, shift: int) -> list[Segment]:
         loads = list(self._binary.loads)
@@ -179,17 +161,19 @@ class Writer:
                 table.append(placed(segment, search_table.address, search_table.size))
             elif segment.type in MOVABLE_SEGMENTS and segment.address and segment.memory_size:
                 table.append(placed(segment, self.moved(segment.address), segment.file_size))
-            elif segment.memory_size and self._plan.where is Where.IN_FRONT:
-                table.append(replace(segment, offset=segment.offset + c.PAGE_SIZE))
+            elif segment.memory_size and segment.address:
+                table.append(replace(segment, offset=self._shifted(segment, offset_of)))
             else:
                 table.append(segment)
         return table, offset_of(table_address)
 
-    def _append_sections(
-        self,
-        append: Callable[[bytes | memoryview, int], int],
-        offset_of: Callable[[int], int],
-    ) -> int:
+    def _shifted(self, old: Segment | Section, offset_of: Callable[[int], int]) -> int:
+        """The new offset of what lies in an old segment, whether the file holds it or not."""
+        loads = self._binary.loads
+        load = next((load for load in reversed(loads) if load.address <= old.address), loads[0])
+        return old.offset + offset_of(load.address) - load.offset
+
+    def _append_sections(self, file: Chunks, offset_of: Callable[[int], int]) -> int:
         """Returns the offset of the section header table."""
         old, names_index = self._binary.sections, self._binary.header.names_index
         shared = any(s.type == c.SHT_SYMTAB and s.link == names_index for s in self.sections)
@@ -202,16 +186,15 @@ class Writer:
         table = []
         for index, section in enumerate(self.sections):
             if section.flags & c.SHF_ALLOC and index < len(old) and not section.is_loaded:
-                offset = section.offset + c.PAGE_SIZE * (self._plan.where is Where.IN_FRONT)
-                section = replace(section, offset=offset)
+                section = replace(section, offset=self._shifted(section, offset_of))
             elif section.flags & c.SHF_ALLOC:
                 address = self.moved(section.address)
                 section = replace(section, address=address, offset=offset_of(address))
             elif section.type != c.SHT_NULL:
                 alignment = min(max(1, section.alignment), MAX_FILE_ALIGNMENT)
-                section = replace(section, offset=append(self._content(index), alignment))
+                section = replace(section, offset=file.append(self._content(index), alignment))
             table.append(section.pack(name_offsets[index]))
-        return append(b"".join(table), 8)
+        return file.append(b"".join(table), 8)
 
     def _content(self, index: int) -> bytes | memoryview:
         if index in self._contents:
@@ -226,11 +209,9 @@ class Writer:
         ends.append(binary.header.section_table + len(binary.sections) * SECTION_HEADER.size)
         return binary.data[max(ends) :]
 
-    def _stamp_build_id(
-        self, chunks: list[bytes | bytearray | memoryview], offset_of: Callable[[int], int]
-    ) -> None:
+    def _stamp_build_id(self, file: Chunks, offset_of: Callable[[int], int]) -> None:
         binary, digest = self._binary, hashlib.shake_128()
-        for chunk in chunks:
+        for chunk in file.chunks:
             digest.update(hashlib.sha1(chunk).digest())
         address, size = self._build_id_address, BUILD_ID_SIZE
         if not address and (note := binary.build_id_note):
@@ -239,12 +220,4 @@ class Writer:
                 if load.offset <= note.offset < load.offset + load.file_size:
                     address = self.moved(note.offset - load.offset + load.address)
         if address:
-            _overwrite(chunks, offset_of(address), digest.digest(size))
-
-
-def _overwrite(chunks: list[bytes | bytearray | memoryview], offset: int, content: bytes) -> None:
-    for chunk in chunks:
-        if offset < len(chunk) and isinstance(chunk, bytearray):
-            chunk[offset : offset + len(content)] = content
-            return
-        offset -= len(chunk)
+            file.overwrite(offset_of(address), digest.digest(size))

@@ -174,7 +174,7 @@ def optimize(
     if not moved:
         reason = outcomes[0].reason if outcomes else "the profile names none of them"
         raise UnsupportedError(f"{elf.path}: no function can be moved: {reason}")
-    built = build_optimized(program, moved, options, room, workers)
+    built = build_optimized(program, outcomes, options, room, workers)
     shares = {index: weight / counts.total for index, weight in records.weights.items()}
     functions = statistics.list_functions(program, outcomes, built.placement, shares)
     heat = statistics.gather_heat(moved, built.placement)

@@ -7,7 +7,7 @@ from importlib import resources
 
 from bolt_py.elf import cfi
 from bolt_py.elf.constants import PAGE_SIZE
-from bolt_py.emit.fragment import INSERTED, LOCK, Fragment, FragmentUnwind, Snippet, make_snippet
+from bolt_py.emit.fragment import INSERTED, LOCK, Fragment, Frame, Snippet, make_snippet
 from bolt_py.emit.frames import deepened, encode_rows
 from bolt_py.errors import BadInputError
 from bolt_py.options import InstrumentOptions
@@ -106,7 +106,7 @@ def assemble_runtime(
 def runtime_fragment(routines: dict[str, Snippet]) -> Fragment:
     """Only `enter` and the ends of `slow` run with signals on, and their rows are exact."""
     code, rows = bytearray(TRAP * RUNTIME_SIZE), []
-    fragment = Fragment(-1, b"", None, alignment=PAGE_SIZE)
+    fragment = Fragment(-1, b"", alignment=PAGE_SIZE)
     for (name, start), limit in zip(ROUTINES.items(), [*list(ROUTINES.values())[1:], RUNTIME_SIZE]):
         snippet = routines[name]
         assert start + len(snippet.code) <= limit
@@ -114,6 +114,6 @@ def runtime_fragment(routines: dict[str, Snippet]) -> Fragment:
         rows += [(start + at, deepened(cfi.ENTRY_ROW, depth)) for at, depth in snippet.depths]
         for lock in snippet.locks:
             fragment.fixups.extend([start + lock, 0, LOCK, 0])
-    fragment.code, fragment.unwind = bytes(code), FragmentUnwind(encode_rows(rows))
+    fragment.code, fragment.frames = bytes(code), [Frame(0, len(code), encode_rows(rows))]
     fragment.pieces.extend([INSERTED, RUNTIME_SIZE, 0])
     return fragment

@@ -66,15 +66,18 @@ class Assembler:
         self._origins.append(origin)
         self._details.append(detail)
 
-    def finish(self, door: int | None = None) -> Fragment:
-        """`door` is the label to which the function's old entry should jump."""
+    def finish(self, door: int | None = None, is_unwound: bool = False) -> Fragment:
+        """`door` is the label to which the function's old entry should jump.
+
+        `is_unwound` says that exceptions often pass through the code.
+        """
         offsets = self._relax()
         labels = {label: offsets[index] for label, index in self._labels.items()}
         pieces = list(zip(self._kinds, self._sizes, self._origins, offsets, self._details))
-        fragment = Fragment(self._function.index, b"", None)
+        fragment = Fragment(self._function.index, b"")
         fragment.code = self._encode(pieces, labels, fragment)
         if self._function.unwind:
-            fragment.unwind = describe_fragment(self._function.unwind, pieces)
+            fragment.frames = describe_fragment(self._function.unwind, pieces, is_unwound)
         fragment.labels.extend([n for pair in labels.items() if pair[0] >= 0 for n in pair])
         fragment.alignment = max((p[4][0] for p in pieces if p[0] == PADDING), default=1)
         fragment.door = labels.get(door, -1) if door is not None else -1

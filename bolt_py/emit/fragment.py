@@ -54,10 +54,14 @@ def make_snippet(source: str, depth: int = 0) -> Snippet:
     return Snippet(code, tuple(fields), tuple(locks), tuple(depths))
 
 
-class FragmentUnwind(NamedTuple):
+class Frame(NamedTuple):
+    """What one FDE and its LSDA say of a stretch of a fragment."""
+
+    offset: int
+    size: int
     program: bytes
     personality: tuple[bool, int] | None = None
-    sites: list[CallSite] | None = None  # Offsets in the fragment; pads are old addresses.
+    sites: list[CallSite] | None = None  # Offsets in the stretch; pads are old addresses.
     types: TypeTable | None = None
 
 
@@ -65,7 +69,7 @@ class FragmentUnwind(NamedTuple):
 class Fragment:
     function: int  # The index of its function's first region, or -1.
     code: bytes
-    unwind: FragmentUnwind | None
+    frames: list[Frame] = field(default_factory=list)
     # Flat tables, which cross between processes cheaply.
     pieces: "array[int]" = field(default_factory=lambda: array("q"))  # Kind, size, old address.
     fixups: "array[int]" = field(default_factory=lambda: array("q"))  # Field, base, space, target.

@@ -1,28 +1,44 @@
 """The call frame program and the call sites of a fragment: each piece keeps its origin's."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from bolt_py.elf import cfi
 from bolt_py.elf.address_map import BRANCH, COPY, JUMP, PADDING
 from bolt_py.elf.lsda import CallSite
-from bolt_py.emit.fragment import FragmentUnwind
+from bolt_py.emit.fragment import Frame
 from bolt_py.lift.function import Unwind
 
+SITES_PER_FRAME = 4
 Piece = tuple[int, int, int, int, Any]  # Kind, size, origin, offset, detail.
 
 
-def describe_fragment(unwind: Unwind, pieces: list[Piece]) -> FragmentUnwind:
-    program = encode_rows(_rows(unwind, pieces))
-    if not unwind.sites:
-        return FragmentUnwind(program, unwind.personality)
-    sites = _call_sites(unwind.sites, pieces)
+def describe_fragment(unwind: Unwind, pieces: list[Piece], is_unwound: bool) -> list[Frame]:
+    """Unwinders read an FDE and an LSDA from their start, so where that is hot they are short."""
+    if not is_unwound:
+        return [_describe(unwind, pieces)] if pieces else []
+    marks = [site.start for site in _call_sites(unwind.sites, pieces)[::SITES_PER_FRAME]][1:]
+    offsets = [piece[3] for piece in pieces]
+    cuts = sorted({0, len(pieces), *(bisect_left(offsets, mark) for mark in marks)})
+    frames = []
+    for first, end in pairwise(cuts):
+        start = offsets[first]
+        stretch = [(*piece[:3], piece[3] - start, piece[4]) for piece in pieces[first:end]]
+        frames.append(_describe(unwind, stretch)._replace(offset=start))
+    return frames
+
+
+def _describe(unwind: Unwind, pieces: list[Piece]) -> Frame:
     size = pieces[-1][3] + pieces[-1][1]
-    if sites == [CallSite(0, size, 0, ())]:  # Exceptions pass straight through.
-        return FragmentUnwind(program, unwind.personality)
-    return FragmentUnwind(program, unwind.personality, sites, unwind.types)
+    frame = Frame(0, size, encode_rows(_rows(unwind, pieces)), unwind.personality)
+    if not unwind.sites:
+        return frame
+    sites = _call_sites(unwind.sites, pieces)
+    passes_through = sites == [CallSite(0, size, 0, ())]
+    return frame if passes_through else frame._replace(sites=sites, types=unwind.types)
 
 
 def encode_rows(rows: Iterable[tuple[int, cfi.Row]]) -> bytes:

@@ -122,11 +122,19 @@ def patch_tables(placement: Placement, slots: Iterable[Slot]) -> Patches:
     return Patches(kind[moved], offsets[moved], bases[moved], values[moved])
 
 
-def patch_calls(program: Program, placement: Placement, entries: Ints) -> Patches:
-    """Calls and tail calls in old code go straight to the copies of the sorted `entries`."""
+def patch_calls(
+    program: Program, placement: Placement, entries: Ints, callers: Ints, closed: Ints
+) -> Patches:
+    """Calls and tail calls in old code go straight to the copies of `entries`.
+
+    Only calls in the functions `callers` change, and those of the entries in `closed`, which have
+    no jump. All three are sorted.
+    """
     rows = program.survey.relative
     direct = np.isin(rows.use, (CALLED, JUMPED, BRANCHED)) & (rows.field > 0)
     rows = rows[direct & (find(entries, rows.target) >= 0)]
+    is_chosen = find(callers, program.owners_of(rows.field)) >= 0
+    rows = rows[is_chosen | (find(closed, rows.target) >= 0)]
     rows = rows[_is_plain_code(program)[program.regions.locate(rows.field)]]
     values = placement.copies(rows.target) - rows.end
     return Patches.of(kinds.DISPLACEMENT, program.binary.offsets_of(rows.field), values)

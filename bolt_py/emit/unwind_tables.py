@@ -14,17 +14,24 @@ from bolt_py.elf.eh_frame import EhFrame, read_search_table
 from bolt_py.elf.lsda import TypeTable, build_lsda
 from bolt_py.elf.pointers import PCREL_SDATA4, pack_pointer, sleb, uleb
 from bolt_py.elf.segment_builder import SegmentBuilder
+from bolt_py.emit.fragment import Frame
 from bolt_py.emit.linker import Placement
 from bolt_py.errors import UnsupportedError
 from bolt_py.lift.program import Program
 
 
 def add_unwind_tables(program: Program, placement: Placement, segment: SegmentBuilder) -> None:
+    frames = {
+        start + frame.offset: frame
+        for fragment, start in zip(placement.fragments, placement.addresses.tolist())
+        for frame in fragment.frames
+        if frame.size
+    }
     try:
-        lsdas = _add_lsdas(program, placement, segment)
+        lsdas = _add_lsdas(program, placement, frames, segment)
         address = segment.next_address(8)
         records = _copy_records(program.frame, address)
-        starts, places = _append_records(placement, lsdas, records, address)
+        starts, places = ints([*frames]), _append_records(frames, lsdas, records, address)
     except OverflowError as error:
         raise UnsupportedError(
             f"{program.binary.path}: unwind data at {segment.address:#x} cannot reach its targets"
@@ -39,20 +46,22 @@ def add_unwind_tables(program: Program, placement: Placement, segment: SegmentBu
     segment.add(".eh_frame_hdr", header + table, 4)
 
 
-def _add_lsdas(program: Program, placement: Placement, segment: SegmentBuilder) -> dict[int, int]:
-    """Returns the address of each fragment's LSDA. Pads count from below all code, old and new."""
+def _add_lsdas(
+    program: Program, placement: Placement, frames: dict[int, Frame], segment: SegmentBuilder
+) -> dict[int, int]:
+    """Returns the address of each frame's LSDA. Pads count from below all code, old and new."""
     address, base = segment.next_address(4), max(0, program.binary.code_areas[0].address - 1)
     table, lsdas = bytearray(), {}
-    for index, fragment in enumerate(placement.fragments):
-        if fragment.unwind and fragment.unwind.sites is not None:
+    for start, frame in frames.items():
+        if frame.sites is not None:
             sites = [
                 site._replace(landing_pad=placement.copies.of(site.landing_pad))
                 if site.landing_pad
                 else site
-                for site in fragment.unwind.sites
+                for site in frame.sites
             ]
-            lsdas[index] = address + len(table)
-            table += build_lsda(lsdas[index], sites, base, fragment.unwind.types or TypeTable())
+            lsdas[start] = address + len(table)
+            table += build_lsda(lsdas[start], sites, base, frame.types or TypeTable())
     if table:
         segment.add(".bolt.gcc_except_table", table, 4)
     return lsdas
@@ -80,28 +89,23 @@ def _old_entries(program: Program, address: int) -> tuple[Ints, Ints]:
 
 
 def _append_records(
-    placement: Placement, lsdas: dict[int, int], records: bytearray, address: int
-) -> tuple[Ints, Ints]:
-    """Returns the start of the code, and the address of the FDE, for each fragment with one."""
+    frames: dict[int, Frame], lsdas: dict[int, int], records: bytearray, address: int
+) -> Ints:
+    """Returns the address of each frame's FDE."""
     cies: dict[tuple[bool, int] | None, int] = {}
-    starts, places = [], []
-    for index, (fragment, start) in enumerate(
-        zip(placement.fragments, placement.addresses.tolist())
-    ):
-        if not fragment.unwind or not fragment.code:
-            continue
-        personality = fragment.unwind.personality
+    places = []
+    for start, frame in frames.items():
+        personality = frame.personality
         if personality not in cies:
             cies[personality] = len(records)
             records += _record(_cie(personality, address + len(records)))
         here = address + len(records)
         body = struct.pack("<I", len(records) + 4 - cies[personality])
-        body += pack_pointer(start, here + 8) + struct.pack("<I", len(fragment.code))
-        body += b"\4" + pack_pointer(lsdas.get(index, 0), here + 17) if personality else b"\0"
-        records += _record(body + fragment.unwind.program)
-        starts.append(start)
+        body += pack_pointer(start, here + 8) + struct.pack("<I", frame.size)
+        body += b"\4" + pack_pointer(lsdas.get(start, 0), here + 17) if personality else b"\0"
+        records += _record(body + frame.program)
         places.append(here)
-    return ints(starts), ints(places)
+    return ints(places)
 
 
 def _cie(personality: tuple[bool, int] | None, address: int) -> bytes:

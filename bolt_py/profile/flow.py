@@ -21,11 +21,12 @@ from collections import deque
 from collections.abc import Sequence
 from heapq import heappop, heappush
 
-# The paper's prices for moving a block's count by one. Samples get lost more easily than invented.
-RAISE_COST = 10
-LOWER_COST = 20
+# The prices for moving a block's count by one, fitted to timer samples: a block with some may well
+# have run more often, and one with none seldom has.
+RAISE_COST = 2
+LOWER_COST = 12
 RAISE_ZERO_COST = 11
-RAISE_ENTRY_COST = 40
+RAISE_ENTRY_COST = 4
 LOWER_ENTRY_COST = 10
 BLOCK_COST_SCALE = 100_000  # Puts those prices far above the edges', which only settle ties.
 EDGE_COST_SCALE = 2  # An edge's price rises by this much each time its prior halves.

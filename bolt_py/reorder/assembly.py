@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bolt_py.arrays import ints
+from bolt_py.arrays import Ints, ints
 from bolt_py.emit import patches
 from bolt_py.emit.fragment import Fragment
 from bolt_py.emit.linker import Placement, Translation
@@ -10,9 +10,11 @@ from bolt_py.layout.c3 import order_by_c3
 from bolt_py.layout.cdsort import order_by_cdsort
 from bolt_py.lift.program import Program
 from bolt_py.options import OptimizeOptions
+from bolt_py.reorder.budget import NEGLIGIBLE
 from bolt_py.reorder.functions import Outcome
 
 ENTRY_ALIGNMENT = 16
+ALL_CALLS_BYTES = 8 << 20  # The verifier has to decode every function with a patched call.
 
 
 def order_fragments(
@@ -54,14 +56,23 @@ def find_redirectable(program: Program, moved: list[Outcome]) -> set[int]:
 
 
 def plan_patches(
-    program: Program, placement: Placement, moved: list[Outcome], redirected: Translation
+    program: Program, placement: Placement, outcomes: list[Outcome], redirected: Translation
 ) -> patches.Patches:
-    entries = np.sort(program.regions.starts[ints([outcome.index for outcome in moved])])
+    moved, starts = [outcome for outcome in outcomes if not outcome.reason], program.regions.starts
+    entries = starts[ints([outcome.index for outcome in moved])]
+    closed = starts[ints([outcome.index for outcome in moved if not outcome.patch_site])]
     return patches.Patches.join(
         [
             patches.patch_entries(program, placement, {o.index: o.patch_site for o in moved}),
             patches.patch_tables(placement, (slot for o in moved for slot in o.slots)),
-            patches.patch_calls(program, placement, entries),
+            patches.patch_calls(program, placement, entries, _callers(program, outcomes), closed),
             *patches.patch_pointers(program, redirected),
         ]
     )
+
+
+def _callers(program: Program, outcomes: list[Outcome]) -> Ints:
+    """The functions whose calls are worth a patch: in a large program, hot ones that stay."""
+    if sum(area.size for area in program.binary.code_areas) <= ALL_CALLS_BYTES:
+        return np.arange(len(program.parents))
+    return ints([outcome.index for outcome in outcomes if outcome.reason not in ("", NEGLIGIBLE)])

@@ -14,6 +14,10 @@ from bolt_py.x86.encode import JUMP_SIZE
 LONG_RUNNING = 64  # Runs of a block for each call, from which its loop must not be left behind.
 SMALL_COLD_SIZE = 16
 MAX_HOPS = 8
+SW = SPLIT = 1
+# With estimated counts, a fall-through of the compiler's counts this much more, plus this share of
+# its block. So it is given up only on clear evidence.
+FALL_THROUGH_FACTOR, FALL_THROUGH_BONUS = 1.5, 0.3
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ def arrange_blocks(
     counts: Counts,
     options: OptimizeOptions,
     sampled: bool,
+    is_whole: bool,
     patch_site: int,
 ) -> Arrangement:
     blocks, block_at = function.blocks, function.block_at
@@ -46,7 +51,7 @@ def arrange_blocks(
         )
     hot = [number for number, chosen in enumerate(is_hot) if chosen]
     cold = [number for number in reached if not is_hot[number]]
-    if not sampled:
+    if not is_whole and not (sampled and SW):
         needed = _before_long_loops(function, counts)
         overwritten = range(patch_site, patch_site + JUMP_SIZE)  # There is no going back to these.
         cold = [
@@ -61,11 +66,14 @@ def arrange_blocks(
                 for address in {shortcuts.get(a, a) for a in function.destinations(block)}:
                     if (target := block_at.get(address, -1)) in index:
                         count = counts.edges.get((number, address), 0)
+                        if sampled and address == block.end and block.falls_through:
+                            bonus = FALL_THROUGH_BONUS * counts.blocks[number]
+                            count = int(FALL_THROUGH_FACTOR * count + bonus)
                         edges.append((index[number], index[target], count))
         sizes = [_size(blocks[number]) for number in hot]
         order = order_blocks(sizes, [counts.blocks[number] for number in hot], edges)
         hot = [hot[position] for position in order]
-    if sampled:
+    if sampled and not SPLIT:
         hot, cold = hot + cold, []
     return Arrangement(hot, cold, counts, shortcuts)
 

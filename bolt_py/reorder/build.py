@@ -28,15 +28,16 @@ class Optimized:
 
 def build_optimized(
     program: Program,
-    moved: list[Outcome],
+    outcomes: list[Outcome],
     options: OptimizeOptions,
     room: tuple[int, int],
     workers: Workers,
 ) -> Optimized:
+    moved = [outcome for outcome in outcomes if not outcome.reason]
     redirectable = find_redirectable(program, moved)
     placement = place_fragments(order_fragments(program, moved, options, redirectable), room[0])
     redirected = choose_redirected(program, placement, ints(sorted(redirectable)))
-    patches = plan_patches(program, placement, moved, redirected)
+    patches = plan_patches(program, placement, outcomes, redirected)
     address_map = _make_map(program, placement, patches.rows(program.binary))
     output = Output.start(program, placement, patches, {".bolt.map": address_map.pack()}, 2)
     debug_sections, warnings = _debug_sections(program, placement, address_map, options, workers)

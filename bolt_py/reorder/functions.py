@@ -16,16 +16,15 @@ from bolt_py.options import OptimizeOptions
 from bolt_py.profile.counts import Counts, Records
 from bolt_py.profile.inference import count_function
 from bolt_py.reorder.blocks import Arrangement, arrange_blocks
+from bolt_py.reorder.budget import NEGLIGIBLE, find_excess, rank_functions
 from bolt_py.reorder.rewrite import Rewriter, tally_original
 from bolt_py.results import BlockGraph
 from bolt_py.workers import Workers
 from bolt_py.x86 import decode as x86
 
 HOT_SHARE = 1e-5  # Of all counts: from here on a block may grow for speed.
-NEGLIGIBLE_SHARE = 1e-3
-ALWAYS_MOVED = 1 << 20  # Bytes of functions.
+SAMPLED_HOT_SHARE = 2e-3  # The same for counts that are inferred, and scaled, from samples.
 UNCHANGED = ("instructions", "conditional", "indirect", "calls")
-NEGLIGIBLE = "it hardly runs"
 
 
 @dataclass
@@ -52,6 +51,7 @@ class _Job:
     options: OptimizeOptions
     sampled: bool
     hot_enough: int
+    whole: set[int]
     described: set[int]
 
     def run(self, batch: list[int]) -> list[Outcome]:
@@ -69,7 +69,8 @@ class _Job:
         program, records = self.program, self.records.of(function.index)
         counts = count_function(program, function, records, self.sampled)
         patch_site = entry_patch_site(program, function)
-        plan = arrange_blocks(function, counts, self.options, self.sampled, patch_site)
+        is_whole = function.index in self.whole
+        plan = arrange_blocks(function, counts, self.options, self.sampled, is_whole, patch_site)
         outcome = Outcome(function.index, before=tally_original(function, counts))
         outcome.after.update({name: outcome.before[name] for name in UNCHANGED})
         for order in filter(None, (plan.hot, plan.cold)):
@@ -101,29 +102,20 @@ def optimize_functions(
 ) -> list[Outcome]:
     skipped = select_functions(program, options.skip_functions)
     described = select_functions(program, options.describe_functions)
-    hot_enough = max(1, int(HOT_SHARE * sum(records.weights.values()) * (200 if sampled else 1)))
-    job = _Job(program, records, options, sampled, hot_enough, described)
-    reasons = dict.fromkeys(_find_negligible(program, records), NEGLIGIBLE)
+    total = sum(records.weights.values())
+    hot_enough = max(1, int(total * (SAMPLED_HOT_SHARE if sampled else HOT_SHARE)))
+    ranking = rank_functions(program, records)
+    job = _Job(program, records, options, sampled, hot_enough, ranking.whole, described)
+    reasons = dict.fromkeys(ranking.negligible, NEGLIGIBLE)
     reasons |= dict.fromkeys(skipped & records.spans.keys(), SKIPPED)
-    outcomes = [Outcome(index, reason) for index, reason in reasons.items()]
+    outcomes = {index: Outcome(index, reason) for index, reason in reasons.items()}
     wanted = [index for index in records.spans if index not in reasons]
     for batch in workers.map("Optimizing", job.run, wanted, [*map(program.size_of, wanted)]):
-        outcomes += batch
-    return sorted(outcomes, key=lambda outcome: outcome.index)
-
-
-def _find_negligible(program: Program, records: Records) -> list[int]:
-    """In a large program, the functions with the fewest counts for their size."""
-    sizes = {index: program.size_of(index) for index in records.weights}
-    order = sorted(sizes, key=lambda index: records.weights[index] / sizes[index])
-    counts_left = NEGLIGIBLE_SHARE * sum(records.weights.values())
-    bytes_left = sum(sizes.values()) - ALWAYS_MOVED
-    for position, index in enumerate(order):
-        counts_left -= records.weights[index]
-        bytes_left -= sizes[index]
-        if counts_left < 0 or bytes_left < 0:
-            return order[:position]
-    return []
+        outcomes.update((outcome.index, outcome) for outcome in batch)
+    copies = {index: each.fragments for index, each in outcomes.items() if not each.reason}
+    for index in find_excess(program, records, ranking, copies):
+        outcomes[index] = Outcome(index, NEGLIGIBLE)
+    return [outcomes[index] for index in sorted(outcomes)]
 
 
 def _editable_slots(function: Function, counts: Counts) -> list[Slot]:

@@ -17,6 +17,7 @@ SHORT_TAIL, LONG_TAIL = 24, 64  # Bytes that may be duplicated to save a hot jum
 LONG_TAIL_HEAT = 4  # How much hotter than "hot enough" a jump must be for a long tail.
 LOOP_ALIGNMENT, MAX_LOOP_PADDING = 32, 15
 MIN_LOOP_TRIPS = 4
+UNWOUND_HEAT = 100  # A landing costs as much as running this many blocks, at least.
 CALL_THROUGH_GOT = "call qword ptr [rip+@]"
 
 
@@ -50,7 +51,9 @@ class Rewriter:
                 self._go_to(block, onward, counts.edges.get((number, onward), 0), following)
         for number, count in self._duplicated.items():
             self._tally_exit(number, count)
-        fragment = out.finish()
+        pads = (self._function.block_at[pad] for pad in self._function.landing_pads)
+        is_unwound = UNWOUND_HEAT * sum(counts.blocks[pad] for pad in pads) >= hot_enough
+        fragment = out.finish(is_unwound=is_unwound)
         if order[0] == 0:
             fragment.door = len(x86.ENDBR64) * fragment.code.startswith(x86.ENDBR64)
         return fragment

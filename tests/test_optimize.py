@@ -263,3 +263,70 @@ def test_a_function_of_many_blocks(tmp_path):
     optimized = optimize(build(source, tmp_path / "app"))
     optimized.assert_same("eval")
     assert optimized.result.after.taken < optimized.result.before.taken / 100
+
+
+@pytest.mark.parametrize("link", ["-pie", "-no-pie"])
+@pytest.mark.parametrize("name", ["with_jump", "call_last"])
+def test_a_return_address_in_a_frame_table_stays(name, link, tmp_path):
+    """As OCaml builds them. A tail call through a pointer does not make it a label."""
+    source = r"""
+    #include <setjmp.h>
+    #include "hazard.h"
+    extern void *frames[];
+    static jmp_buf back;
+    KEEP void collect(void) { CHECK(__builtin_return_address(0) == frames[0]); longjmp(back, 1); }
+    void with_jump(void (*next)(void)), call_last(void (*next)(void));
+    ASM(R"(
+    func with_jump
+        push %rdi; call collect
+    .Lwith_jump:
+        pop %rdi; jmp *%rdi
+    endfunc with_jump
+    func call_last
+        push %rdi; call collect
+    .Lcall_last:
+    endfunc call_last
+        int3
+    )");
+    ASM(".data; .balign 8; frames: .quad .LNAME, 16");
+    static void run(int eval) { if (!setjmp(back)) NAME(0); }
+    """
+    optimized = optimize(build(source.replace("NAME", name), tmp_path / "app", link))
+    optimized.assert_same("eval")
+    assert optimized.function("collect").new_address
+
+
+@pytest.mark.parametrize("flags", [["-pie"], ["-fno-pie", "-no-pie"]])
+def test_code_that_a_runtime_embeds_as_data_stays(flags, tmp_path):
+    """As V8's built-ins: it finds its frames by their place in the block, and copies the block."""
+    source = r"""
+    #include <sys/mman.h>
+    #include "hazard.h"
+    extern char blob[], blob_end[];
+    typedef char *Where(void);
+    KEEP static char *where(void) { return __builtin_return_address(0); }
+    char *second(Where *);
+    ASM(R"(
+    blob:
+    .type first, @function; first: ret; .size first, .-first
+    .type second, @function; second: push %rax; call *%rdi; pop %rdx; xor %edx, %edx; ret
+    .size second, .-second
+    blob_end:
+    )");
+    static void run(int eval) {
+        char *copy = mmap(0, 4096, PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        memcpy(copy, blob, blob_end - blob);
+        CHECK(second(where) == blob + 4);
+        CHECK(((char *(*)(Where *))(copy + 1))(where) == copy + 4);
+    }
+    """
+    optimized = optimize(build(source, tmp_path / "app", *flags))
+    optimized.assert_same("eval")
+    assert optimized.function("where").new_address
+
+
+@pytest.mark.parametrize("strip", [[], ["-s"]])
+def test_a_pointer_keeps_the_data_before_its_function(strip, tmp_path):
+    """Each indirect call checks a hash of the callee's type, which precedes its entry."""
+    program = build(BRANCHY, tmp_path / "app", "-fsanitize=kcfi", *strip, compiler="clang")
+    optimize(program).assert_same("eval")

@@ -1,5 +1,6 @@
 """The changes to the old image that steer execution into the new code."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -18,6 +19,9 @@ from bolt_py.x86.engine import disassemble
 
 LONGEST_READ = 8  # How far before a patch a read of code may start and still be noticed.
 MAX_POINTER_ALIGNMENT = 64
+FILLER = re.compile(
+    rb"\0*|(?:\xcc|\x66*(?:\x90|\x2e?\x0f\x1f(?:\0|\x40\0|\x44\0\0|\x80\0{4}|\x84\0{5})))*"
+)
 
 
 @dataclass(frozen=True)
@@ -176,7 +180,19 @@ def find_redirectable(program: Program) -> Ints:
     ]
     used = distinct(words.target, program.taken_addresses)
     starts = program.regions.starts
-    return starts[(find(used, starts) >= 0) & (find(distinct(*stuck), starts) < 0)]
+    free = np.flatnonzero((find(used, starts) >= 0) & (find(distinct(*stuck), starts) < 0))
+    return starts[ints([index for index in free.tolist() if not _may_have_prefix(program, index)])]
+
+
+def _may_have_prefix(program: Program, index: int) -> bool:
+    """Data before an entry is read through pointers: KCFI's type hashes, GHC's info tables."""
+    regions, start = program.regions.all, program.regions.all[index].start
+    low = max(area.address for area in program.binary.code_areas if area.address <= start)
+    if index and regions[index - 1].end > low:
+        if not regions[index - 1].fde:
+            return True
+        low = regions[index - 1].end
+    return not FILLER.fullmatch(program.binary.read(low, start - low))
 
 
 def choose_redirected(program: Program, placement: Placement, entries: Ints) -> Translation:

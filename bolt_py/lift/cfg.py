@@ -78,8 +78,9 @@ def _lift(program: Program, function: Function, seen: Iterable[int]) -> None:
         function.landing_pads = {pad for pad in pads if function.contains(pad)}
         if stray := function.landing_pads - positions.keys():
             raise Doubt(f"bad LSDA (the landing pad {min(stray):#x} is inside an instruction)")
-    labels = resolve_jumps(program, function, indirect) if indirect else set()
-    _check_inner_uses(program, function, labels)
+    labels, own = resolve_jumps(program, function, indirect) if indirect else (set(), set())
+    _check_inner_uses(program, function)
+    _check_return_addresses(program, function, own)
     entered = [between(program.branch_targets, part.start, part.end) for part in parts]
     for group in (function.landing_pads, labels, seen, *entered):
         leaders.update(positions[address] for address in group if address in positions)
@@ -128,7 +129,7 @@ def _follow_branches(program: Program, function: Function) -> tuple[set[int], li
     return leaders, indirect
 
 
-def _check_inner_uses(program: Program, function: Function, labels: set[int]) -> None:
+def _check_inner_uses(program: Program, function: Function) -> None:
     """A copy is wrong for a program that patches its code, or looks up where it is running."""
     binary, kinds, positions = program.binary, function.kinds, function.positions
     offset = binary.offset_of(function.start) or 0
@@ -147,10 +148,7 @@ def _check_inner_uses(program: Program, function: Function, labels: set[int]) ->
             if address in positions:
                 raise Doubt(f"a special section lists an address inside it (at {address:#x})")
         for address in between(program.pointers.held, *inner):
-            if address not in positions:
-                continue
-            after_call = kinds[positions[address] - 1] in (x86.CALL, x86.INDIRECT_CALL)
-            if not function.jumps or (after_call and address not in labels):
+            if address in positions and not function.jumps:
                 raise Doubt(f"data holds an address inside it (at {address:#x})")
     for row in function.operands:
         target = function.targets[row]
@@ -159,6 +157,19 @@ def _check_inner_uses(program: Program, function: Function, labels: set[int]) ->
                 raise Doubt(f"{DATA_IN_CODE} (at {target:#x})")
             if not function.jumps:
                 raise Doubt(f"it takes an address inside itself (at {target:#x})")
+
+
+def _check_return_addresses(program: Program, function: Function, labels: set[int]) -> None:
+    """A garbage collector finds a frame's layout by its return address, as OCaml's does."""
+    held = {
+        address
+        for part in function.parts
+        for address in between(program.pointers.held, part.start + 1, part.end + 1)
+        if address not in labels and (address < part.end or not program.regions.at(address))
+    }
+    for row in function.calls if held else ():
+        if (address := function.addresses[row] + function.sizes[row]) in held:
+            raise Doubt(f"data holds the return address of one of its calls (at {address:#x})")
 
 
 def _form_blocks(program: Program, function: Function, leaders: list[int]) -> None:

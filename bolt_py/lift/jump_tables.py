@@ -27,8 +27,13 @@ REGISTERS = {
 Line = tuple[str, str, str]  # Mnemonic, first operand, other operands.
 
 
-def resolve_jumps(program: Program, function: Function, sites: list[int]) -> set[int]:
-    """Fill in the function's jumps and tables. Returns every inner address that is stored."""
+def resolve_jumps(
+    program: Program, function: Function, sites: list[int]
+) -> tuple[set[int], set[int]]:
+    """Fill in the function's jumps and tables.
+
+    Returns every inner address that is stored, and the labels that the function itself can obtain.
+    """
     bases = _loaded_addresses(program, function)
     relative = {
         base: table
@@ -50,8 +55,9 @@ def resolve_jumps(program: Program, function: Function, sites: list[int]) -> set
         summands = _summands(lines)
         if summands is None:
             mentioned = re.findall(r"\*8 \+ (0x[0-9a-f]+)\]", lines[-1][1])
-            run = runs.get(int(mentioned[0], 16)) if mentioned else None
-            jump.targets = sorted({slot.target for slot in run}) if run else labels
+            run = runs.get(int(mentioned[0], 16), []) if mentioned else []
+            cases = {slot.target for slot in run}.intersection(labels)
+            jump.targets = sorted(cases) if cases else labels
             if lines[-1][1] in REGISTERS and not labels:
                 undecided.append(jump)
             continue
@@ -72,7 +78,9 @@ def resolve_jumps(program: Program, function: Function, sites: list[int]) -> set
     if not any(jump.unresolved for jump in function.jumps.values()):
         movable = [slot for slot in stored if slot.target not in taken]
         function.tables.append(Table(_complete(program, movable), len(movable)))
-    return {*labels, *_targets(function, list(relative.values()))}
+    tables = [*runs.values(), *(table.slots for table in relative.values())]
+    own = taken | {slot.target for slots in tables for slot in slots}
+    return {*labels, *_targets(function, list(relative.values()))}, own
 
 
 def _targets(function: Function, tables: list[Table]) -> list[int]:
@@ -149,7 +157,7 @@ def _absolute_tables(
                 places.append(place)
             elif place - 8 not in words or place + 8 not in words:  # One case may lie elsewhere.
                 break
-        runs[base] = [words[place] for place in places if is_label(words[place])]
+        runs[base] = [words[place] for place in places]
         stored.update((place, words[place]) for place in places)
     return runs, [slot for _, slot in sorted(stored.items()) if is_label(slot)]
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bolt_py.arrays import Ints, distinct, find, ints
+from bolt_py.arrays import Ints, distinct, find, ints, joined
 from bolt_py.elf import constants as c
 from bolt_py.elf.address_map import COUNTERS_MAGIC, MAP_MAGIC, find_marked_segment
 from bolt_py.elf.binary import Binary
@@ -162,6 +162,7 @@ def read_program(binary: Binary, workers: Workers) -> Program:
     _mark_relocated(regions, dynamic, static)
     survey = survey_code(binary, regions, workers)
     pointers = find_data_pointers(binary, tables[1], dynamic, static)
+    _mark_embedded(binary, regions, tables, survey, pointers)
     parents = _find_parents(frame, regions, survey, pointers)
     probes = read_probes(binary)
     program = Program(binary, frame, *tables, static, regions, survey, pointers, probes, parents)
@@ -180,6 +181,29 @@ def _mark_relocated(
         for index, address in zip(found[found >= 0].tolist(), addresses[found >= 0].tolist()):
             region = regions.all[index]
             region.problem = region.problem or f"{problem} (at {address:#x})"
+
+
+def _mark_embedded(
+    binary: Binary,
+    regions: Regions,
+    tables: tuple[SymbolTable, SymbolTable],
+    survey: Survey,
+    pointers: DataPointers,
+) -> None:
+    """Keep code that a runtime embeds as data, as V8 does: it looks into it, and may copy it.
+
+    Such a block has a label that is no function's and whose address is used, and has no FDEs.
+    """
+    labels = distinct(*(table.values[table.has_address & ~table.is_function] for table in tables))
+    used = [rows.target[rows.use == TAKEN] for rows in (survey.relative, survey.absolute)]
+    labels = labels[np.isin(labels, joined([*used, pointers.words.target]))]
+    labels = labels[within(binary.code_areas, labels)]
+    end = 0
+    for label, first in zip(labels.tolist(), np.searchsorted(regions.starts, labels).tolist()):
+        end = max(end, first)
+        while end < len(regions.all) and not (region := regions.all[end]).fde:
+            region.problem = region.problem or f"it is in code that is used as data (at {label:#x})"
+            end += 1
 
 
 def _find_parents(frame: EhFrame, regions: Regions, survey: Survey, pointers: DataPointers) -> Ints:

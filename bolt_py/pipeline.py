@@ -14,7 +14,7 @@ from bolt_py.files import check_outputs, open_output
 from bolt_py.lift.program import Program, check_supported, read_program
 from bolt_py.options import AggregateOptions, InstrumentOptions, OptimizeOptions
 from bolt_py.profile import sources
-from bolt_py.profile.addresses import names_of, to_names
+from bolt_py.profile.addresses import AddressProfile, names_of, to_names
 from bolt_py.profile.counts import group_records
 from bolt_py.profile.execution import counted_execution, recorded_execution
 from bolt_py.profile.fdata import write_fdata
@@ -36,6 +36,7 @@ from bolt_py.workers import Progress, Workers
 PathLike = str | os.PathLike[str]
 OPTIMIZED_GROWTH, INSTRUMENTED_GROWTH = 2, 6  # Room to look for, as a multiple of the code.
 MAX_MISMATCHING_SHARE = 0.1
+NOTED_UNDESCRIBED_SHARE = 0.01
 
 
 def aggregate(
@@ -163,8 +164,10 @@ def optimize(
     program = read_program(elf, workers)
     counts = sources.apply_source(program, source, workers)
     del source
+    warnings += _undescribed_warnings(counts)
     if not counts.total:
-        raise BadInputError(f"{profile}: the profile holds no counts for {elf.path}")
+        hint = f": {warnings[-1]}" if counts.undescribed else ""
+        raise BadInputError(f"{profile}: the profile holds no counts for {elf.path}{hint}")
     records = group_records(program, counts)
     outcomes = optimize_functions(program, records, options, counts.is_sampled, workers)
     stale = fitness.stale_share(counts, records, outcomes)
@@ -255,8 +258,18 @@ def _frame_warnings(program: Program) -> list[str]:
     )
 
 
+def _undescribed_warnings(profile: AddressProfile) -> list[str]:
+    share = profile.undescribed / max(1, profile.undescribed + profile.total)
+    if share < NOTED_UNDESCRIBED_SHARE:
+        return []
+    return [
+        f"{share:.1%} of the recording is in code that has neither a symbol nor an FDE, and "
+        "cannot move; use the file as it was before stripping"
+    ]
+
+
 def _trace_warnings(found: Aggregation) -> list[str]:
-    warnings = []
+    warnings = _undescribed_warnings(found.profile)
     if found.doubts:
         listed = "; ".join(f"{name}: {why}" for name, why in list(found.doubts.items())[:3])
         warnings.append(f"{len(found.doubts)} functions were left alone, such as {listed}")

@@ -10,7 +10,7 @@ from toolchain import HAZARDS, build, optimize, run, symbols, tool, train
 from bolt_py import pipeline, workers
 from bolt_py.elf import address_map
 from bolt_py.elf.binary import read_binary
-from bolt_py.options import InstrumentOptions
+from bolt_py.options import AggregateOptions, InstrumentOptions
 
 BRANCHY = r"""
 #include "hazard.h"
@@ -330,3 +330,16 @@ def test_a_pointer_keeps_the_data_before_its_function(strip, tmp_path):
     """Each indirect call checks a hash of the callee's type, which precedes its entry."""
     program = build(BRANCHY, tmp_path / "app", "-fsanitize=kcfi", *strip, compiler="clang")
     optimize(program).assert_same("eval")
+
+
+@pytest.mark.parametrize("line", ["S {0:x} {1}", "B {0:x} {0:x} {1} 0"])
+def test_counts_in_code_without_symbol_or_fde_are_not_stale(line, tmp_path):
+    program = build(HAZARDS / "no_fde.c", tmp_path / "app")
+    names, recording, fdata = symbols(program), tmp_path / "recording", tmp_path / "fdata"
+    known = "S {0:x} 1000" if line[0] == "S" else "B X:0 {0:x} 1000 0"
+    recording.write_text(f"{known.format(names['run'])}\n{line.format(names['uncovered'], 9000)}\n")
+    found = pipeline.aggregate(program, [recording], fdata, AggregateOptions(pre_aggregated=True))
+    assert any("neither a symbol nor an FDE" in warning for warning in found.warnings)
+    optimized = optimize(program, fdata)
+    assert optimized.result.stale_share == 0
+    optimized.assert_same("eval")

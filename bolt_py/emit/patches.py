@@ -1,6 +1,5 @@
 """The changes to the old image that steer execution into the new code."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from bolt_py.elf.binary import Binary
 from bolt_py.emit.linker import Placement, Translation
 from bolt_py.lift.function import Function, Slot
 from bolt_py.lift.program import Program
+from bolt_py.lift.regions import FILLER
 from bolt_py.lift.survey import BRANCHED, CALLED, JUMPED, READ, TAKEN
 from bolt_py.x86 import decode as x86
 from bolt_py.x86.encode import ALWAYS, JUMP_SIZE, TRAP, branch_opcode
@@ -19,9 +19,6 @@ from bolt_py.x86.engine import disassemble
 
 LONGEST_READ = 8  # How far before a patch a read of code may start and still be noticed.
 MAX_POINTER_ALIGNMENT = 64
-FILLER = re.compile(
-    rb"\0*|(?:\xcc|\x66*(?:\x90|\x2e?\x0f\x1f(?:\0|\x40\0|\x44\0\0|\x80\0{4}|\x84\0{5})))*"
-)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,9 @@ from bolt_py.elf.symbols import SymbolTable
 
 NAMELESS = "__BOLT_FDE_FUNCat"
 PLT_SECTIONS = (".plt", ".plt.got", ".plt.sec", ".iplt")
+FILLER = re.compile(
+    rb"\0*|(?:\xcc|\x66*(?:\x90|\x2e?\x0f\x1f(?:\0|\x40\0|\x44\0\0|\x80\0{4}|\x84\0{5})))*"
+)
 GOT_JUMP = re.compile(rb"(?:\xf3\x0f\x1e\xfa)?(\x41\xbb....)?\xf2?\xff\x25(....)", re.DOTALL)
 
 

@@ -21,6 +21,7 @@ class AddressProfile:
     samples: Ints = field(default_factory=lambda: no_rows(2))  # Address, count.
     events: Sequence[str] = ()
     unmatched: int = 0  # The counts of records that name something that the binary lacks.
+    undescribed: int = 0  # Counts in code that no symbol or FDE describes; not part of the total.
 
     @property
     def is_sampled(self) -> bool:

@@ -8,10 +8,12 @@ from itertools import accumulate
 
 import numpy as np
 
-from bolt_py.arrays import Ints, find_range, windows
+from bolt_py.arrays import Ints, distinct, find_range, windows
 from bolt_py.lift.cfg import lift_functions
+from bolt_py.lift.data_pointers import within
 from bolt_py.lift.function import Doubt, Function
 from bolt_py.lift.program import Program
+from bolt_py.lift.regions import FILLER
 from bolt_py.profile.addresses import AddressProfile
 from bolt_py.profile.model import EXTERNAL, NO_SOURCE, Recording, sum_rows
 from bolt_py.workers import Workers
@@ -31,14 +33,14 @@ class Aggregation:
 
 
 def aggregate_recording(program: Program, recording: Recording, workers: Workers) -> Aggregation:
-    regions = program.regions
-
-    def locate(addresses: Ints) -> Ints:
-        return find_range(regions.starts, regions.padded_ends, addresses)
-
+    regions, locate = program.regions, partial(_locate, program)
+    rows = recording.branches[:, [0, 2]] if recording.has_branches else recording.ips
+    inside = locate(rows[:, 0]) >= 0
+    undescribed = int(rows[~inside & within(program.binary.code_areas, rows[:, 0]), 1].sum())
     if not recording.has_branches:
-        inside = locate(recording.ips[:, 0]) >= 0
-        profile = AddressProfile(samples=recording.ips[inside], events=recording.events)
+        profile = AddressProfile(
+            samples=rows[inside], events=recording.events, undescribed=undescribed
+        )
         return Aggregation(profile, 0, 0, int(recording.ips[~inside, 1].sum()), {})
     traces, counts = recording.traces, recording.traces[:, 3]
     first, last = locate(traces[:, 1]), locate(traces[:, 2])
@@ -59,7 +61,7 @@ def aggregate_recording(program: Program, recording: Recording, workers: Workers
         mismatching += missed
         doubts.update(reasons)
     return Aggregation(
-        AddressProfile(branches=sum_rows(tables, 2)),
+        AddressProfile(branches=sum_rows(tables, 2), undescribed=undescribed),
         int(counts.sum()),
         mismatching + int(counts[wrong].sum()),
         int(counts[outside].sum()),
@@ -67,16 +69,26 @@ def aggregate_recording(program: Program, recording: Recording, workers: Workers
     )
 
 
+def _locate(program: Program, addresses: Ints) -> Ints:
+    """The region of each address, or -1. Filler belongs to the region before it; code does not."""
+    regions = program.regions
+    found = find_range(regions.starts, regions.padded_ends, addresses)
+    beyond = (found >= 0) & (addresses >= regions.ends[found])
+    gaps = distinct(found[beyond])
+    bounds = zip(regions.ends[gaps].tolist(), regions.padded_ends[gaps].tolist())
+    is_code = [not FILLER.fullmatch(program.binary.read(low, high - low)) for low, high in bounds]
+    found[beyond & np.isin(found, gaps[np.array(is_code, bool)])] = -1
+    return found
+
+
 def _without_returns(program: Program, branches: Ints) -> Ints:
-    data, regions = program.binary.data, program.regions
+    data = program.binary.data
     offsets = program.binary.offsets_of(branches[:, 0])
     pairs = windows(data, "<u2")[np.clip(offsets, 0, len(data) - 2)]
     returns = (offsets >= 0) & (np.isin(pairs & 0xFF, RETURNS) | np.isin(pairs, PREFIXED_RETURNS))
     rows = branches[~returns].copy()
     for column in (0, 1):
-        rows[find_range(regions.starts, regions.padded_ends, rows[:, column]) < 0, column] = (
-            EXTERNAL
-        )
+        rows[_locate(program, rows[:, column]) < 0, column] = EXTERNAL
     return np.asarray(rows[(rows[:, :2] != EXTERNAL).any(axis=1)])
 
 

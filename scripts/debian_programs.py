@@ -33,7 +33,7 @@ as_user() {
     if [ $UID = 0 ]; then setpriv --reuid=nobody --regid=nogroup --clear-groups "$@"; else "$@"; fi
 }
 new_database() {
-    local home=/usr/lib/postgresql/15 root=$USED/../root  # The server finds its files from its path.
+    local home=/usr/lib/postgresql/15 root=$USED/../root  # It finds its files from its own path.
     rm -rf "$root" && mkdir -p "$root${home%/*}" && ln -s "$UNPACKED/usr/share" "$root/usr"
     cp -rl "$UNPACKED$home" "$root$home" && ln -f "$USED/postgres" "$root$home/bin"
     PATH=$root$home/bin:$PATH && as_user initdb -D data -A trust --no-sync >/dev/null
@@ -74,7 +74,8 @@ CASES = {
             while read -ra words; do for w in "${words[@]}"; do
                 [[ $w =~ ^([A-Z])[a-z]+$ && $w != @(The|A*) ]] && ((n[${w^^}]++))
             done; done <$0
-            declare -p n; kill -USR1 $$; printf "%q %5.2f\n" {a..c}\ {1,2} 2>&1; (: $((1 / 0))) 2>&1
+            declare -p n; kill -USR1 $$; printf "%q %5.2f\n" {a..c}\ {1,2} 2>&1
+            (: $((1 / 0))) 2>&1
             coproc cat; echo hi >&${COPROC[1]}; read -u $COPROC; echo $REPLY; help' $TEXT/GPL-3
         """,
     ),
@@ -192,7 +193,7 @@ CASES = {
         vacuum analyze t
         select g, sum(i::numeric ^ 3), rank() over (order by max(m)) from t group by rollup (g)
         select jsonb_agg(a), count(*) from t a join t b using (m) where a.m ~ '^(.)\1{2}'
-        with recursive f(n, x) as (values (1, 1.0) union select n + 1, x * n from f) table f limit 50
+        with recursive f(n, x) as (select 1, 1.0 union select n + 1, x * n from f) table f limit 50
         do $$ begin perform 1 / 0; exception when others then raise warning '%', sqlerrm; end $$
         update t set m = i / (i - 20000)
         select pg_get_viewdef(oid) from pg_class where relkind = 'v' order by relname
@@ -307,7 +308,7 @@ END
         f"{LIB}/librustc_driver-*.so",
         "echo 'fn main() { println!(\"{}\", 1) }' | rustc --sysroot /usr --emit=asm -o a -; cat a",
         r"""
-        echo '#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)] enum E { A(u8), B { s: String } }
+        echo '#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)] enum E { A(u8), B { s: String } }
         const fn f(n: u8) -> u8 { if n < 2 { 1 } else { n * f(n - 1) } } const N: u8 = f(5);
         async fn unused<T: Into<E>>(t: T) -> E { async { t.into() }.await }
         fn main() { let all = [E::B { s: "b".into() }, E::A(N)];

@@ -343,3 +343,14 @@ def test_counts_in_code_without_symbol_or_fde_are_not_stale(line, tmp_path):
     optimized = optimize(program, fdata)
     assert optimized.result.stale_share == 0
     optimized.assert_same("eval")
+
+
+def test_gdb_still_knows_the_exports_of_a_stripped_file(tmp_path):
+    optimized = optimize(build(BRANCHY, tmp_path / "app", "-rdynamic", "-s"))
+    commands = ["break seldom", "run eval", "bt"]
+    output = run(tool("gdb"), "-nx", "-batch", *(f"-ex={c}" for c in commands), optimized.path)
+    assert re.findall(r"^#[01] .* in (\w+)", output.stdout, re.M) == ["seldom", "choose"]
+    for name in ("strip", "llvm-strip", "eu-strip"):
+        copy = shutil.copy(optimized.path, tmp_path / name)
+        assert run(tool(name), copy).stderr == ""
+        assert run(copy, "eval").stdout == run(optimized.original, "eval").stdout

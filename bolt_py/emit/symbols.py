@@ -14,11 +14,13 @@ RUNTIME_NAME = "__bolt_runtime"
 
 
 def write_symbols(program: Program, placement: Placement, writer: Writer) -> None:
-    """A stripped file gets a table for the copies of the functions that it exports."""
+    """A stripped file gets a table for the copies of the functions that it exports.
+
+    That table repeats the exports, since gdb and perf read .dynsym only if there is no other.
+    """
     has_table = len(program.symbols.entries) > 0
     source = program.symbols if has_table else program.dynamic_symbols
-    entries = source.entries.copy() if has_table else np.zeros(1, SYMBOL)
-    strings = bytearray(source.strings if has_table else b"\0")
+    entries, strings = source.entries.copy(), bytearray(source.strings)
     code_section = writer.index_of(".bolt.text")
     added = []
 
@@ -53,7 +55,7 @@ def write_symbols(program: Program, placement: Placement, writer: Writer) -> Non
             for column, value in (("value", address), ("size", size), ("section", code_section)):
                 entries[column][indices] = value
         else:
-            add(name, code_section, address, size)
+            added.append((old["name"], c.STT_FUNC, 0, code_section, address, size))
     if not added:
         return
     for index, section in enumerate(program.binary.sections):

@@ -54,6 +54,10 @@ def aggregate(
     elf = _read_input(binary)
     kinds = {sources.kind_of(path, sources.Kind.PERF_DATA) for path in paths}
     for_compiler = options.format == "llvm-sample"
+    if sources.Kind.COUNTERS in kinds and not for_compiler:
+        raise BadInputError(
+            "a counter file needs no conversion: bolt -data reads it, and merge-fdata makes fdata"
+        )
     is_recorded = options.pre_aggregated or sources.Kind.PERF_DATA in kinds or not for_compiler
     recording = (
         sources.read_recordings(elf, paths, options, workers) if is_recorded else Recording()
@@ -71,11 +75,10 @@ def aggregate(
             from bolt_py.debug.sample_profile import build_sample_profile
 
             if len(recording.traces):
-                samples = build_sample_profile(elf, *recorded_execution(recording))
+                ranges, branches = recorded_execution(recording)
             else:
-                samples = build_sample_profile(
-                    elf, *counted_execution(program, found.profile, workers)
-                )
+                ranges, branches = counted_execution(program, found.profile, workers)
+            samples = build_sample_profile(elf, ranges, branches, workers)
             file.write(samples.text)
             records, wrapped_share = samples.functions, samples.wrapped_share
             warnings += samples.warnings
@@ -173,11 +176,13 @@ def optimize(
     stale = fitness.stale_share(counts, records, outcomes)
     warnings += fitness.check_stale(program, profile, stale, options.ignore_build_id)
     warnings += fitness.check_thin(profile, counts) + _frame_warnings(program)
+    outcomes, spared = fitness.spare_laid_out(profile, outcomes)
+    warnings += spared
     moved = [outcome for outcome in outcomes if not outcome.reason]
     if not moved:
         reason = outcomes[0].reason if outcomes else "the profile names none of them"
         raise UnsupportedError(f"{elf.path}: no function can be moved: {reason}")
-    built = build_optimized(program, outcomes, options, room, workers)
+    built = build_optimized(program, outcomes, options, counts.is_sampled, room, workers)
     shares = {index: weight / counts.total for index, weight in records.weights.items()}
     functions = statistics.list_functions(program, outcomes, built.placement, shares)
     heat = statistics.gather_heat(moved, built.placement)

@@ -80,7 +80,7 @@ def test_exit_with_a_successor_gets_the_prior_that_is_left():
 def test_outlier_is_outvoted_unless_trusted():
     weights = [None, 100, 10, 100]
     assert infer_flow(weights, LINE, [0], [3])[0] == [100] * 4
-    assert infer_flow(weights, LINE, [0], [3], confidence=[1, 0.1, 1, 0.1])[0] == [10] * 4
+    assert infer_flow(weights, LINE, [0], [3], confidence=[1, 0.02, 1, 0.02])[0] == [10] * 4
 
 
 def test_no_confidence_means_unknown():

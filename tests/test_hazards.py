@@ -55,7 +55,10 @@ def build_case(case, variant, tmp_path):
     [(name, some_variant(index, case)) for index, (name, case) in enumerate(CASES.items())],
     ids=lambda value: getattr(value, "name", value),
 )
-def test_behaves_the_same(name, variant, tmp_path):
+@pytest.mark.parametrize("copies", ["whole", "partial"])
+def test_behaves_the_same(name, variant, copies, tmp_path, request):
+    if copies == "partial":
+        request.getfixturevalue("cold_blocks_stay")
     case = CASES[name]
     original = build_case(case, variant, tmp_path)
     expected = runner.run_original(original)
@@ -87,7 +90,7 @@ def with_traps(path, ranges, copy):
 
 @pytest.mark.parametrize("variant", runner.QUICK, ids=lambda variant: variant.name)
 @pytest.mark.parametrize("name", MUST_MOVE)
-def test_runs_from_the_new_segment(name, variant, tmp_path):
+def test_runs_from_the_new_segment(name, variant, tmp_path, cold_blocks_stay):
     symbol, wholly = MUST_MOVE[name]
     named = runner.Variant(variant.compiler, variant.opt, variant.link, "norelocs")
     program = build_case(CASES[name], variant if variant.keep == "relocs" else named, tmp_path)

@@ -32,7 +32,7 @@ def branchy(tmp_path):
     return build(BRANCHY, tmp_path / "app")
 
 
-def test_the_hot_path_falls_through_and_cold_blocks_stay(branchy):
+def test_the_hot_path_falls_through_and_cold_blocks_stay(branchy, cold_blocks_stay):
     optimized = optimize(branchy)
     optimized.assert_same("eval")
     result, choose = optimized.result, optimized.function("choose")
@@ -44,7 +44,7 @@ def test_the_hot_path_falls_through_and_cold_blocks_stay(branchy):
     assert names["seldom"] == symbols(branchy)["seldom"]
 
 
-def test_options_change_the_layout(branchy):
+def test_options_change_the_layout(branchy, cold_blocks_stay):
     counters = train(branchy)
     default = optimize(branchy, counters)
     whole = optimize(branchy, counters, split_functions=False)
@@ -160,7 +160,7 @@ def test_outputs_survive_packaging(linker, link, bss, tmp_path):
 
 
 @pytest.mark.parametrize("flags", [[], ["-g"]])
-def test_gdb_breaks_by_name_and_unwinds_from_both_bodies(flags, tmp_path):
+def test_gdb_breaks_by_name_and_unwinds_from_both_bodies(flags, tmp_path, cold_blocks_stay):
     optimized = optimize(build(BRANCHY, tmp_path / "app", *flags))
     commands = ["break choose", "run eval", "bt", "delete", "break often", "continue", "bt"]
     commands += ["delete", "break seldom", "continue", "bt"]
@@ -205,7 +205,7 @@ def test_perf_attributes_samples_to_moved_code(bss, lines, tmp_path):
     assert report.split("\n")[0].split()[-1] == ("app.c:3" if lines else "spin")
 
 
-def test_a_cold_block_under_the_entry_jump_is_copied(tmp_path):
+def test_a_cold_block_under_the_entry_jump_is_copied(tmp_path, cold_blocks_stay):
     source = r"""
     #include "hazard.h"
     u64 pick(u64 x);

@@ -12,6 +12,7 @@ from bolt_py.elf.binary import read_binary
 from bolt_py.elf.symbols import read_symbols
 from bolt_py.errors import BadInputError
 from bolt_py.profile.model import no_rows
+from bolt_py.workers import Workers
 
 C = [PROGRAMS / "lines.c", PROGRAMS / "lines_other.c"]
 CPP = [PROGRAMS / "lines.cpp"]
@@ -38,7 +39,7 @@ def bounds(app, name):
 def profile_of_whole(app, *names):
     """As if each instruction of the named functions had run 10 times."""
     ranges = np.array([(*bounds(app, name), 10) for name in names])
-    return build_sample_profile(read_binary(app), ranges, no_rows(3))
+    return build_sample_profile(read_binary(app), ranges, no_rows(3), Workers())
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +106,7 @@ def test_a_cold_part_belongs_to_its_function(tmp_path):
     app = build(tmp_path, "gcc", C, "-g")
     jump = np.array([(bounds(app, "middle")[0], bounds(app, "middle.cold")[0], 10)])
     ranges = np.array([(*bounds(app, "middle.cold"), 10)])
-    profile = build_sample_profile(read_binary(app), ranges, jump)
+    profile = build_sample_profile(read_binary(app), ranges, jump, Workers())
     assert profile.functions == 1
     assert profile.text.startswith(b"middle:%d:0\n" % profile.total)
 

@@ -106,9 +106,11 @@ def describe_measurement(result: "MeasureResult") -> Iterator[str]:
 
 def _left_alone(functions: Sequence[FunctionResult], verbose: bool) -> Iterator[str]:
     from bolt_py.lift.cfg import DATA_IN_CODE
-    from bolt_py.report.html import STUB
+    from bolt_py.lift.regions import STUB
+    from bolt_py.reorder.budget import NEGLIGIBLE
 
-    left = [each for each in functions if each.reason and (verbose or each.reason != STUB)]
+    unremarkable = ("",) if verbose else ("", STUB, NEGLIGIBLE)
+    left = [each for each in functions if each.reason not in unremarkable]
     if not left:
         return
     share = sum(function.share for function in left)

@@ -62,13 +62,13 @@ class _Samples:
 
 
 def build_sample_profile(
-    binary: Binary, ranges: Ints, branches: Ints, workers: Workers | None = None
+    binary: Binary, ranges: Ints, branches: Ints, workers: Workers
 ) -> SampleProfile:
     """`ranges` has rows of first instruction, last instruction and count of straight-line
     execution; `branches` has rows of source, target and count, with -1 outside the binary.
     """
     ranges = ranges[(ranges[:, 0] >= 0) & (ranges[:, 0] <= ranges[:, 1])]
-    functions, warnings = _read_sources(binary, ranges, branches, workers or Workers())
+    functions, warnings = _read_sources(binary, ranges, branches, workers)
     tally = _Tally(FLOW_SENSITIVE_MARK in read_symbols(binary, c.SHT_SYMTAB).strings)
     tally.add_ranges(functions, ranges)
     tally.add_calls(functions, branches)

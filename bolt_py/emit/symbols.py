@@ -11,15 +11,19 @@ from bolt_py.emit.linker import Placement
 from bolt_py.lift.program import Program
 
 RUNTIME_NAME = "__bolt_runtime"
+MAX_REPEATED_BYTES = 1 << 20
 
 
 def write_symbols(program: Program, placement: Placement, writer: Writer) -> None:
     """A stripped file gets a table for the copies of the functions that it exports.
 
     That table repeats the exports, since gdb and perf read .dynsym only if there is no other.
+    Where that would be large, the file stays without one: it was stripped to be small.
     """
     has_table = len(program.symbols.entries) > 0
     source = program.symbols if has_table else program.dynamic_symbols
+    if not has_table and source.entries.nbytes + len(source.strings) > MAX_REPEATED_BYTES:
+        return
     entries, strings = source.entries.copy(), bytearray(source.strings)
     code_section = writer.index_of(".bolt.text")
     added = []

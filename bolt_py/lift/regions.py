@@ -17,6 +17,7 @@ from bolt_py.elf.symbols import SymbolTable
 
 NAMELESS = "__BOLT_FDE_FUNCat"
 PLT_SECTIONS = (".plt", ".plt.got", ".plt.sec", ".iplt")
+STUB = "it is a PLT stub"
 FILLER = re.compile(
     rb"\0*|(?:\xcc|\x66*(?:\x90|\x2e?\x0f\x1f(?:\0|\x40\0|\x44\0\0|\x80\0{4}|\x84\0{5})))*"
 )
@@ -175,7 +176,7 @@ def _find_stubs(
     relocations: DynamicRelocations,
 ) -> list[Region]:
     """Stubs are 8 or 16 bytes long, and are named for the symbol of the slot they jump through."""
-    code, problem = binary.read(start, end - start), "it is a PLT stub"
+    code, problem = binary.read(start, end - start), STUB
     stubs = [Region(start, end, f"__BOLT_PSEUDO_{section}", None, problem, 0, True)]
     for offset in range(0, len(code), 8):
         if not (jump := GOT_JUMP.match(code, offset)):

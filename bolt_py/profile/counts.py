@@ -23,6 +23,8 @@ class Counts:
     edges: dict[tuple[int, int], int] = field(default_factory=dict)  # By block and destination.
     calls: list[tuple[int, int, int]] = field(default_factory=list)  # Site, target, count.
     entries: int = 0
+    # From samples: for each well-sampled forward branch, whether it is mostly taken.
+    forward_taken: list[bool] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Records:
     rows: Ints
     spans: dict[int, tuple[int, int]]  # By the function's first region.
     weights: dict[int, int]  # Each count belongs to one function: its source's, if it has one.
+    traffic: dict[int, int]  # Counts that enter it too: a leaf may have no others.
     jump_targets: dict[int, list[int]]  # Where each function's indirect jumps are known to go.
 
     def of(self, owner: int) -> list[list[int]]:
@@ -55,12 +58,15 @@ def group_records(program: Program, profile: AddressProfile) -> Records:
     totals = np.zeros(len(program.parents) + 1, np.int64)
     np.add.at(totals, np.where(sources >= 0, sources, targets), rows[:, 2])
     weights = dict(zip(spans, totals[list(spans)].tolist()))
+    entering = crossing & (sources >= 0)
+    np.add.at(totals, targets[entering], rows[entering, 2])
+    traffic = dict(zip(spans, totals[list(spans)].tolist()))
     jump_targets = defaultdict(list)
     inner = np.flatnonzero(~crossing & (sources >= 0))
     inner = inner[_may_be_indirect_jump(program.binary, rows[inner, 0])]
     for owner, target in zip(sources[inner].tolist(), rows[inner, 1].tolist()):
         jump_targets[owner].append(target)
-    return Records(listed[order], spans, weights, jump_targets)
+    return Records(listed[order], spans, weights, traffic, jump_targets)
 
 
 def _may_be_indirect_jump(binary: Binary, addresses: Ints) -> Bools:

@@ -21,6 +21,7 @@ FORWARD_TAKEN, BACKWARD_TAKEN, INTO_COLD = 0.3, 0.5, 0.01
 FIRST_EXPOSURE, SECOND_EXPOSURE = 0.2, 2
 STALL_DAMPING = 0.3  # A power. Many samples on one instruction mean a slow one, not a hot block.
 SURE_EXPOSURE, SURE_HITS = 32, 8
+WELL_SAMPLED = 5
 
 
 def count_function(
@@ -72,7 +73,21 @@ def infer_counts(function: Function, samples: dict[int, int]) -> Counts:
     for number in exits:
         if blocks[number].exit == x86.JMP and counts.blocks[number]:
             counts.edges[number, blocks[number].target] = counts.blocks[number]
+    counts.forward_taken = _judge_forward_branches(function, samples, counts)
     return counts
+
+
+def _judge_forward_branches(
+    function: Function, samples: dict[int, int], counts: Counts
+) -> list[bool]:
+    hits: Counter[int] = Counter()
+    for row, count in samples.items():
+        hits[function.block_numbers[row]] += count
+    return [
+        2 * counts.edges.get((number, block.target), 0) > counts.blocks[number]
+        for number, block in enumerate(function.blocks)
+        if block.exit == x86.JCC and block.target > block.start and hits[number] >= WELL_SAMPLED
+    ]
 
 
 def _weigh_blocks(function: Function, samples: dict[int, int]) -> tuple[list[float], list[float]]:

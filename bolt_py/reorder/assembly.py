@@ -56,23 +56,31 @@ def find_redirectable(program: Program, moved: list[Outcome]) -> set[int]:
 
 
 def plan_patches(
-    program: Program, placement: Placement, outcomes: list[Outcome], redirected: Translation
+    program: Program,
+    placement: Placement,
+    outcomes: list[Outcome],
+    redirected: Translation,
+    sampled: bool,
 ) -> patches.Patches:
     moved, starts = [outcome for outcome in outcomes if not outcome.reason], program.regions.starts
     entries = starts[ints([outcome.index for outcome in moved])]
     closed = starts[ints([outcome.index for outcome in moved if not outcome.patch_site])]
+    callers = _callers(program, outcomes, sampled)
     return patches.Patches.join(
         [
             patches.patch_entries(program, placement, {o.index: o.patch_site for o in moved}),
             patches.patch_tables(placement, (slot for o in moved for slot in o.slots)),
-            patches.patch_calls(program, placement, entries, _callers(program, outcomes), closed),
+            patches.patch_calls(program, placement, entries, callers, closed),
             *patches.patch_pointers(program, redirected),
         ]
     )
 
 
-def _callers(program: Program, outcomes: list[Outcome]) -> Ints:
-    """The functions whose calls are worth a patch: in a large program, hot ones that stay."""
-    if sum(area.size for area in program.binary.code_areas) <= ALL_CALLS_BYTES:
+def _callers(program: Program, outcomes: list[Outcome], sampled: bool) -> Ints:
+    """The functions whose calls are worth a patch: in a large program, those that stay and ran.
+
+    Samples miss many of those.
+    """
+    if sampled or sum(area.size for area in program.binary.code_areas) <= ALL_CALLS_BYTES:
         return np.arange(len(program.parents))
     return ints([outcome.index for outcome in outcomes if outcome.reason not in ("", NEGLIGIBLE)])

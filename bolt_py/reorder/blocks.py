@@ -14,7 +14,6 @@ from bolt_py.x86.encode import JUMP_SIZE
 LONG_RUNNING = 64  # Runs of a block for each call, from which its loop must not be left behind.
 SMALL_COLD_SIZE = 16
 MAX_HOPS = 8
-SW = SPLIT = 1
 # With estimated counts, a fall-through of the compiler's counts this much more, plus this share of
 # its block. So it is given up only on clear evidence.
 FALL_THROUGH_FACTOR, FALL_THROUGH_BONUS = 1.5, 0.3
@@ -51,7 +50,7 @@ def arrange_blocks(
         )
     hot = [number for number, chosen in enumerate(is_hot) if chosen]
     cold = [number for number in reached if not is_hot[number]]
-    if not is_whole and not (sampled and SW):
+    if not is_whole:
         needed = _before_long_loops(function, counts)
         overwritten = range(patch_site, patch_site + JUMP_SIZE)  # There is no going back to these.
         cold = [
@@ -73,7 +72,7 @@ def arrange_blocks(
         sizes = [_size(blocks[number]) for number in hot]
         order = order_blocks(sizes, [counts.blocks[number] for number in hot], edges)
         hot = [hot[position] for position in order]
-    if sampled and not SPLIT:
+    if sampled:  # A block without samples may well run, and must not be far away then.
         hot, cold = hot + cold, []
     return Arrangement(hot, cold, counts, shortcuts)
 

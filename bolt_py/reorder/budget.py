@@ -22,18 +22,21 @@ class Ranking:
     negligible: list[int]
 
 
-def rank_functions(program: Program, records: Records) -> Ranking:
-    weights = records.weights
-    sizes = {index: program.size_of(index) for index in weights}
-    order = sorted(sizes, key=lambda index: -weights[index] / sizes[index])
+def rank_functions(program: Program, records: Records, sampled: bool) -> Ranking:
+    """Samples prove nothing cold, so with them every function that has one is copied whole."""
+    traffic = records.traffic
+    sizes = {index: program.size_of(index) for index in traffic}
+    order = sorted(sizes, key=lambda index: -traffic[index] / sizes[index])
+    if sampled:
+        return Ranking(order, set(order), [])
     whole, room = set(), WHOLE_BYTES
     for index in order:
         if room > 0:
             whole.add(index)
         room -= sizes[index]
-    negligible, allowance = [], NEGLIGIBLE_SHARE * sum(weights.values())
+    negligible, allowance = [], NEGLIGIBLE_SHARE * sum(traffic.values())
     for index in reversed(order[len(whole) :]):
-        if (allowance := allowance - weights[index]) < 0:
+        if (allowance := allowance - traffic[index]) < 0:
             break
         negligible.append(index)
     return Ranking(order, whole, negligible)
@@ -47,10 +50,10 @@ def find_excess(
     growth = len(program.frame.data) + 8 * len(program.frame.fdes)  # The old records, again.
     costs = {index: sum(map(_cost, fragments)) for index, fragments in copies.items()}
     over = growth + sum(costs.values()) - max(FREE_GROWTH, MAX_GROWTH * loaded)
-    excess, allowance = [], MAX_SHARE_FOR_SIZE * sum(records.weights.values())
+    excess, allowance = [], MAX_SHARE_FOR_SIZE * sum(records.traffic.values())
     for index in reversed(ranking.order):
         if index in costs:
-            if over <= 0 or (allowance := allowance - records.weights[index]) < 0:
+            if over <= 0 or (allowance := allowance - records.traffic[index]) < 0:
                 break
             excess.append(index)
             over -= costs[index]

@@ -30,6 +30,7 @@ def build_optimized(
     program: Program,
     outcomes: list[Outcome],
     options: OptimizeOptions,
+    sampled: bool,
     room: tuple[int, int],
     workers: Workers,
 ) -> Optimized:
@@ -37,7 +38,7 @@ def build_optimized(
     redirectable = find_redirectable(program, moved)
     placement = place_fragments(order_fragments(program, moved, options, redirectable), room[0])
     redirected = choose_redirected(program, placement, ints(sorted(redirectable)))
-    patches = plan_patches(program, placement, outcomes, redirected)
+    patches = plan_patches(program, placement, outcomes, redirected, sampled)
     address_map = _make_map(program, placement, patches.rows(program.binary))
     output = Output.start(program, placement, patches, {".bolt.map": address_map.pack()}, 2)
     debug_sections, warnings = _debug_sections(program, placement, address_map, options, workers)

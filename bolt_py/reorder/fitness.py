@@ -11,6 +11,9 @@ from bolt_py.reorder.functions import Outcome
 MAX_STALE_SHARE = 0.5
 NOTED_STALE_SHARE = 0.001
 MIN_SAMPLES = 5000
+LAID_OUT = "samples cannot improve on its layout"
+# The share of hot forward branches that seem taken: about 0.2 after PGO, 0.35 or more without.
+MAX_LAID_OUT_SHARE, MIN_JUDGED_BRANCHES = 0.28, 200
 
 
 def stale_share(profile: AddressProfile, records: Records, outcomes: list[Outcome]) -> float:
@@ -29,6 +32,22 @@ def check_stale(program: Program, path: Path, share: float, ignore_build_id: boo
     if share < NOTED_STALE_SHARE:
         return []
     return [f"{path}: {what}; the functions concerned are left alone"]
+
+
+def spare_laid_out(path: Path, outcomes: list[Outcome]) -> tuple[list[Outcome], list[str]]:
+    """A compiler that had exact counts knew more than samples tell, so its layout stays.
+
+    Only the function that the samples contradict most is moved then. Also returns warnings.
+    """
+    judged = [taken for outcome in outcomes for taken in outcome.forward_taken]
+    if len(judged) < MIN_JUDGED_BRANCHES or sum(judged) > MAX_LAID_OUT_SHARE * len(judged):
+        return outcomes, []
+    movable = [outcome for outcome in outcomes if not outcome.reason]
+    worst = max(movable, key=lambda o: 2 * sum(o.forward_taken) - len(o.forward_taken))
+    return [o if o.reason or o is worst else Outcome(o.index, LAID_OUT) for o in outcomes], [
+        f"{path}: the code already follows its hot paths, as after PGO, and timer samples are too "
+        "coarse to improve on that; almost nothing was moved. -instrument gives exact counts"
+    ]
 
 
 def check_thin(path: Path, profile: AddressProfile) -> list[str]:

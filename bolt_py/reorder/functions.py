@@ -39,6 +39,7 @@ class Outcome:
     executed: Ints = field(default_factory=lambda: ints([]))  # Flat rows of address, size, count.
     heat: int = 0  # Bytes executed.
     entries: int = 0
+    forward_taken: list[bool] = field(default_factory=list)  # As in Counts.
     before: Counter[str] = field(default_factory=Counter)
     after: Counter[str] = field(default_factory=Counter)
     graph: BlockGraph | None = None
@@ -91,7 +92,7 @@ class _Job:
         rows = [(b.start, b.end - b.start, n) for b, n in zip(blocks, counts.blocks) if n]
         outcome.executed = np.array(rows, np.int64).ravel()
         outcome.heat = sum(size * count for _, size, count in rows)
-        outcome.entries = counts.entries
+        outcome.entries, outcome.forward_taken = counts.entries, counts.forward_taken
         if function.index in self.described:
             outcome.graph = _describe(function, counts, plan)
         return outcome
@@ -104,7 +105,7 @@ def optimize_functions(
     described = select_functions(program, options.describe_functions)
     total = sum(records.weights.values())
     hot_enough = max(1, int(total * (SAMPLED_HOT_SHARE if sampled else HOT_SHARE)))
-    ranking = rank_functions(program, records)
+    ranking = rank_functions(program, records, sampled)
     job = _Job(program, records, options, sampled, hot_enough, ranking.whole, described)
     reasons = dict.fromkeys(ranking.negligible, NEGLIGIBLE)
     reasons |= dict.fromkeys(skipped & records.spans.keys(), SKIPPED)
@@ -113,7 +114,7 @@ def optimize_functions(
     for batch in workers.map("Optimizing", job.run, wanted, [*map(program.size_of, wanted)]):
         outcomes.update((outcome.index, outcome) for outcome in batch)
     copies = {index: each.fragments for index, each in outcomes.items() if not each.reason}
-    for index in find_excess(program, records, ranking, copies):
+    for index in [] if sampled else find_excess(program, records, ranking, copies):
         outcomes[index] = Outcome(index, NEGLIGIBLE)
     return [outcomes[index] for index in sorted(outcomes)]
 

@@ -9,17 +9,24 @@ from string import Template
 from bolt_py.arrays import Ints, align_up
 from bolt_py.elf.demangle import demangle
 from bolt_py.lift.cfg import DATA_IN_CODE
+from bolt_py.lift.regions import STUB
 from bolt_py.lift.selection import SKIPPED
 from bolt_py.profile.counts import STALE
+from bolt_py.reorder.budget import NEGLIGIBLE
+from bolt_py.reorder.fitness import LAID_OUT
 from bolt_py.report.statistics import CACHE_LINE, Heat, heat_by_unit
 from bolt_py.results import FunctionResult, OptimizeResult
 
 COLUMNS, ROWS = 128, 56
 COLOURS = ("#dbe6f3", "#b3cde8", "#fde3a7", "#fbb05b", "#f2702f", "#cf2f22", "#7f0d1c")
 MAX_HOTTEST, MAX_LEFT_ALONE, MAX_NAME = 1000, 100, 300
-STUB = "it is a PLT stub"
+UNREMARKABLE = {
+    STUB: "PLT stubs, which always stay",
+    NEGLIGIBLE: "Too seldom run to be worth a copy",
+}
 REMEDIES = {
     STALE: "Profile this build again.",
+    LAID_OUT: "Profile with -instrument.",
     SKIPPED: "Take it out of -skip-funcs.",
     DATA_IN_CODE: "Move the data to .rodata, or outside the function's bounds.",
     "it has neither a size nor an FDE": "Add .size, or .cfi_startproc and .cfi_endproc.",
@@ -94,16 +101,18 @@ def _map(title: str, addresses: Ints, heat: Heat, unit: int, rows: int, hottest:
 
 
 def _left_alone_table(functions: Sequence[FunctionResult]) -> str:
-    """PLT stubs get one line, since they are many and nothing is to be done about them."""
-    stubs = [function for function in functions if function.reason == STUB]
-    left = [function for function in functions if function.reason not in ("", STUB)]
+    """Those about which nothing is to be done are many, and get one line for each reason."""
+    left = [function for function in functions if function.reason not in ("", *UNREMARKABLE)]
 
     def cells(function: FunctionResult) -> str:
         remedy = next((r for start, r in REMEDIES.items() if function.reason.startswith(start)), "")
         return f"<td>{escape(function.reason)}</td><td>{escape(remedy)}</td>"
 
     table = _table("left-alone", left, MAX_LEFT_ALONE, ("Reason", "Remedy"), cells)
-    return table + _remainder("PLT stubs, which always stay", stubs)
+    return table + "".join(
+        _remainder(title, [function for function in functions if function.reason == reason])
+        for reason, title in UNREMARKABLE.items()
+    )
 
 
 def _outcome_cell(function: FunctionResult) -> str:

@@ -1,0 +1,138 @@
+"""The choices that trade size for speed, and what timer samples may change."""
+
+import re
+
+import pytest
+from toolchain import HAZARDS, build, optimize, run, symbols, tool, train
+
+from bolt_py.emit import symbols as symbol_writer
+from bolt_py.reorder import budget, fitness
+
+SKEWED = r"""
+#include "hazard.h"
+KEEP u64 once(u64 x) { return opaque(x) / 7; }
+KEEP u64 seldom(u64 x) { return opaque(x) / 5; }
+KEEP u64 often(u64 x) { return opaque(x) * 3; }
+static void run(int eval) {
+    note(once(eval));
+    for (u64 i = 0; i < ROUNDS; i++) note(i % 200 ? often(i) : seldom(i));
+}
+"""
+BRANCHES = 250
+# Each branch can pass over three additions.
+LADDER = rf"""
+#include "hazard.h"
+u64 ladder(u64 x), other(u64 x);
+ASM("func ladder\n xor %eax, %eax\n .rept {BRANCHES}\n test %edi, %edi\n nop\n jne 1f\n"
+    "inc %eax\n inc %eax\n inc %eax\n 1:\n .endr\n ret\n endfunc ladder");
+ASM("func other\n mov $5, %eax\n ret\n endfunc other");
+static void run(int eval) {{ note(ladder(eval)); note(other(eval)); }}
+"""
+
+
+def moved(optimized):
+    return {function.name for function in optimized.result.functions if not function.reason}
+
+
+def test_a_small_program_is_copied_whole(tmp_path):
+    optimized = optimize(build(SKEWED, tmp_path / "app"))
+    assert {"once", "seldom", "often"} <= moved(optimized)
+
+
+def test_what_hardly_runs_stays(tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "WHOLE_BYTES", 0)
+    optimized = optimize(build(SKEWED, tmp_path / "app"))
+    optimized.assert_same("eval")
+    assert optimized.function("once").reason == budget.NEGLIGIBLE
+    assert {"seldom", "often"} <= moved(optimized)
+
+
+def test_size_costs_only_a_small_share_of_the_counts(tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "FREE_GROWTH", 0)
+    monkeypatch.setattr(budget, "MAX_GROWTH", 0)
+    optimized = optimize(build(SKEWED, tmp_path / "app"))
+    optimized.assert_same("eval")
+    assert optimized.function("seldom").reason == budget.NEGLIGIBLE
+    assert "often" in moved(optimized)
+    assert optimized.result.coverage > 0.97
+
+
+def test_a_shared_tail_is_duplicated(tmp_path):
+    source = r"""
+    #include "hazard.h"
+    u64 pick(u64 x);
+    ASM("func pick\n test $1, %edi\n jne 1f\n mov $7, %eax\n jmp 2f\n"
+        "1: mov $9, %eax\n 2: add %rdi, %rax\n ret\n endfunc pick");
+    static void run(int eval) { for (u64 i = 0; i < ROUNDS; i++) note(pick(i + eval)); }
+    """
+    optimized = optimize(build(source, tmp_path / "app"))
+    optimized.assert_same("eval")
+    listing = run(tool("objdump"), "--disassemble=pick", optimized.path).stdout
+    assert len(re.findall(r"\tret", listing)) == 2 and "\tjmp" not in listing
+
+
+def test_a_function_that_is_often_unwound_gets_short_records(tmp_path):
+    calls = "".join(f"Guard g{i}; step(x + {i});" for i in range(12))
+    source = tmp_path / "app.cpp"
+    source.write_text(f"""
+    #include "{HAZARDS}/hazard.h"
+    struct Guard {{ KEEP ~Guard() {{ note(1); }} }};
+    KEEP void step(u64 x) {{ if (x % 13 == 0) throw x; }}
+    extern "C" KEEP void steps(u64 x) {{ {calls} }}
+    static void run(int eval) {{
+        for (u64 i = 0; i < 500; i++) try {{ steps(i + eval); }} catch (u64 x) {{ note(x); }}
+    }}
+    """)
+    optimized = optimize(build(source, tmp_path / "app"))
+    optimized.assert_same("eval")
+    steps = optimized.function("steps")
+    frames = run("readelf", "--debug-dump=frames", optimized.path).stdout
+    starts = [int(start, 16) for start in re.findall(r" FDE .* pc=(\w+)", frames)]
+    assert sum(0 <= start - steps.new_address < steps.moved_bytes for start in starts) > 2
+
+
+@pytest.mark.parametrize("taken", [False, True])
+def test_samples_change_a_layout_only_if_they_contradict_it(taken, tmp_path):
+    program, profile = build(LADDER, tmp_path / "app"), tmp_path / "samples"
+    offsets = [2, 3] if taken else [2, 3, 7, 9]
+    lines = [f"1 ladder {2 + 11 * n + at:x} 20\n" for n in range(BRANCHES) for at in offsets]
+    profile.write_text("no_lbr\n1 other 0 50\n" + "".join(lines))
+    optimized = optimize(program, profile)
+    optimized.assert_same("eval")
+    optimized.assert_same()
+    result = optimized.result
+    if taken:
+        assert moved(optimized) == {"ladder", "other"} and not result.warnings
+        assert result.after.taken < result.before.taken / 10
+    else:
+        assert optimized.function("ladder").reason == fitness.LAID_OUT
+        assert "almost nothing was moved" in result.warnings[0]
+
+
+def test_samples_leave_no_block_behind(tmp_path, cold_blocks_stay):
+    program, profile = build(LADDER, tmp_path / "app"), tmp_path / "samples"
+    profile.write_text("no_lbr\n1 ladder 4 50\n")
+    optimized = optimize(program, profile, describe_functions=("ladder",))
+    graph = optimized.function("ladder").graph
+    assert sorted(graph.hot_order) == list(range(len(graph.blocks)))
+
+
+def test_samples_in_a_threaded_interpreter(tmp_path):
+    program, profile = build(HAZARDS / "goto_labels.c", tmp_path / "app"), tmp_path / "samples"
+    exact = optimize(program, train(program), describe_functions=("execute.*",))
+    function = exact.function("execute")
+    ran = [(start - function.address) for start, _, count in function.graph.blocks if count]
+    profile.write_text("no_lbr\n" + "".join(f"1 {function.name} {at:x} 100\n" for at in ran))
+    sampled = optimize(program, profile)
+    sampled.assert_same("eval")
+    assert sampled.result.before.indirect > 0
+
+
+def test_a_stripped_file_gets_no_large_symbol_table(tmp_path, monkeypatch):
+    program = build(SKEWED, tmp_path / "app", "-rdynamic", "-s")
+    counters = train(program)
+    assert "often" in symbols(optimize(program, counters).path)
+    monkeypatch.setattr(symbol_writer, "MAX_REPEATED_BYTES", 0)
+    optimized = optimize(program, counters)
+    optimized.assert_same("eval")
+    assert not symbols(optimized.path)

@@ -10,7 +10,6 @@ from bolt_py.layout.c3 import order_by_c3
 from bolt_py.layout.cdsort import order_by_cdsort
 from bolt_py.lift.program import Program
 from bolt_py.options import OptimizeOptions
-from bolt_py.reorder.budget import NEGLIGIBLE
 from bolt_py.reorder.functions import Outcome
 
 ENTRY_ALIGNMENT = 16
@@ -83,4 +82,4 @@ def _callers(program: Program, outcomes: list[Outcome], sampled: bool) -> Ints:
     """
     if sampled or sum(area.size for area in program.binary.code_areas) <= ALL_CALLS_BYTES:
         return np.arange(len(program.parents))
-    return ints([outcome.index for outcome in outcomes if outcome.reason not in ("", NEGLIGIBLE)])
+    return ints([outcome.index for outcome in outcomes if outcome.reason])

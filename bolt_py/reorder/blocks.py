@@ -41,10 +41,13 @@ def arrange_blocks(
     is_hot = [count > 0 for count in counts.blocks]
     is_hot[0] = True
     reached = _reachable(function, shortcuts, is_hot)
+    # Only its callers were counted, as for a function that LLVM could not instrument.
+    is_uncounted = not counts.edges and blocks[0].exit == x86.JCC and not sampled
     for number in reached:
         block = blocks[number]
         is_hot[number] |= (
-            not options.split_functions
+            is_uncounted
+            or not options.split_functions
             or (not options.split_eh and block.start in function.landing_pads)
             or (not options.split_all_cold and block.end - block.start <= SMALL_COLD_SIZE)
         )
@@ -56,7 +59,7 @@ def arrange_blocks(
         cold = [
             number for number in cold if number in needed or blocks[number].start in overwritten
         ]
-    if options.reorder_blocks == "ext-tsp" and len(hot) > 2:
+    if options.reorder_blocks == "ext-tsp" and len(hot) > 2 and not is_uncounted:
         index = {number: position for position, number in enumerate(hot)}
         edges = []
         for number in hot:

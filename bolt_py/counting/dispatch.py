@@ -17,6 +17,7 @@ MULTIPLIER = 0x61C88647
 EMPTY = -(1 << 63)
 RED_ZONE = 0x80
 PUSH_EXTENSION = 6 << 3
+SAVE_FLAGS, RESTORE_FLAGS = "lahf; seto al", "add al, 0x7f; sahf"  # In %rax; popfq is slow.
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ def push_of_operand(jump: bytes) -> bytes | None:
 
 
 def _restore(keeps_flags: bool) -> Snippet:
-    source = f"pop rdx; pop rcx; pop rax; {'popfq;' * keeps_flags} lea rsp, [rsp+{RED_ZONE + 8:#x}]"
+    flags = f"pop rax; {RESTORE_FLAGS};" * keeps_flags
+    source = f"pop rdx; pop rcx; {flags} pop rax; lea rsp, [rsp+{RED_ZONE + 8:#x}]"
     return make_snippet(source, RED_ZONE + 32 + 8 * keeps_flags)
 
 
@@ -64,7 +66,7 @@ def emit_lookup(
     out.insert(make_snippet(f"lea rsp, [rsp-{RED_ZONE:#x}]"), origin)
     out.insert(Snippet(push, depths=((0, RED_ZONE),)), origin)
     source = f"""
-        {"pushfq;" * table.keeps_flags} push rax; push rcx; push rdx
+        push rax; {f"{SAVE_FLAGS}; push rax;" * table.keeps_flags} push rcx; push rdx
         mov rax, [rsp+{saved:#x}]; lea rcx, [rip+@]; sub rax, rcx
         imul edx, eax, {MULTIPLIER:#x}; shr edx, {32 - table.bits:#x}; lea rcx, [rip+@]
     probe:

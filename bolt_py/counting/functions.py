@@ -4,7 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from bolt_py.counting import dispatch
-from bolt_py.counting.dispatch import RED_ZONE
+from bolt_py.counting.dispatch import RED_ZONE, RESTORE_FLAGS, SAVE_FLAGS
 from bolt_py.counting.placement import Edge, Liveness, place_counters
 from bolt_py.elf.relocations import read_dynamic_relocations
 from bolt_py.emit.assembler import Assembler
@@ -19,9 +19,9 @@ from bolt_py.x86 import decode as x86
 
 COUNT = "atomic inc qword ptr [rip+@]"
 COUNT_KEEPING_FLAGS = f"""
-    lea rsp, [rsp-{RED_ZONE:#x}]; push rax; lahf; seto al
+    lea rsp, [rsp-{RED_ZONE:#x}]; push rax; {SAVE_FLAGS}
     {COUNT}
-    add al, 0x7f; sahf; pop rax; lea rsp, [rsp+{RED_ZONE:#x}]
+    {RESTORE_FLAGS}; pop rax; lea rsp, [rsp+{RED_ZONE:#x}]
 """
 ENTER = f"lea rsp, [rsp-{RED_ZONE:#x}]; push 0x22222222; call @; lea rsp, [rsp+{RED_ZONE + 8:#x}]"
 # After these a new process may be running, which needs counters of its own.

@@ -17,6 +17,8 @@ SHORT_TAIL, LONG_TAIL = 24, 64  # Bytes that may be duplicated to save a hot jum
 LONG_TAIL_HEAT = 4  # How much hotter than "hot enough" a jump must be for a long tail.
 LOOP_ALIGNMENT, MAX_LOOP_PADDING = 32, 15
 MIN_LOOP_TRIPS = 4
+# A fetch ends with its cache line. So very hot code that only jumps reach starts in its first half.
+CACHE_LINE, MAX_TARGET_PADDING, TARGET_HEAT = 64, 31, 4
 UNWOUND_HEAT = 100  # A landing costs as much as running this many blocks, at least.
 CALL_THROUGH_GOT = "call qword ptr [rip+@]"
 
@@ -40,14 +42,18 @@ class Rewriter:
         self._hot_enough = hot_enough
         self._following = dict(zip(order, [*(blocks[number].start for number in order[1:]), -1]))
         loops = self._find_loops(order)
+        is_run_into = True
         for number, following in self._following.items():
             block = blocks[number]
             if number in loops:
                 out.align(LOOP_ALIGNMENT, MAX_LOOP_PADDING, block.start)
+            elif not is_run_into and counts.blocks[number] >= TARGET_HEAT * hot_enough:
+                out.align(CACHE_LINE, MAX_TARGET_PADDING, block.start)
             out.label(block.start)
             self._copy_body(block)
             onward = self._branch(number, following, 1)
-            if onward is not None and onward != following:
+            is_run_into = onward == following
+            if onward is not None and not is_run_into:
                 self._go_to(block, onward, counts.edges.get((number, onward), 0), following)
         for number, count in self._duplicated.items():
             self._tally_exit(number, count)
@@ -55,6 +61,8 @@ class Rewriter:
         is_unwound = UNWOUND_HEAT * sum(counts.blocks[pad] for pad in pads) >= hot_enough
         fragment = out.finish(is_unwound=is_unwound)
         if order[0] == 0:
+            if counts.entries >= TARGET_HEAT * hot_enough:
+                fragment.alignment = max(fragment.alignment, CACHE_LINE)
             fragment.door = len(x86.ENDBR64) * fragment.code.startswith(x86.ENDBR64)
         return fragment
 

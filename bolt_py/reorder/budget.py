@@ -8,8 +8,9 @@ from bolt_py.profile.counts import Records
 
 NEGLIGIBLE = "it hardly runs"
 WHOLE_BYTES = 1 << 20  # The densest functions, up to this size in all, are copied whole.
+TIGHT_DIVISOR = 4  # Where room is short, more functions pay better than whole ones.
 NEGLIGIBLE_SHARE = 1e-3  # Beyond those, the thinnest up to this share of counts are not lifted.
-MAX_GROWTH = 0.195  # Of the loaded part of the file.
+MAX_GROWTH = 0.2  # Of the loaded part of the file.
 FREE_GROWTH = 4 << 20  # Below this, size is no reason to leave anything.
 MAX_SHARE_FOR_SIZE = 0.02  # The share of the counts that may stay behind to save bytes.
 BYTES_PER_FRAGMENT, BYTES_PER_PIECE = 40, 2  # Alignment, FDE and search table; the map.
@@ -29,7 +30,8 @@ def rank_functions(program: Program, records: Records, sampled: bool) -> Ranking
     order = sorted(sizes, key=lambda index: -traffic[index] / sizes[index])
     if sampled:
         return Ranking(order, set(order), [])
-    whole, room = set(), WHOLE_BYTES
+    is_tight = sum(sizes.values()) > FREE_GROWTH
+    whole, room = set(), WHOLE_BYTES // (TIGHT_DIVISOR if is_tight else 1)
     for index in order:
         if room > 0:
             whole.add(index)

@@ -76,7 +76,9 @@ def arrange_blocks(
         order = order_blocks(sizes, [counts.blocks[number] for number in hot], edges)
         hot = [hot[position] for position in order]
     if sampled:  # A block without samples may well run, and must not be far away then.
-        hot, cold = hot + cold, []
+        main = range(function.start, function.parts[0].end)  # Not the compiler's own cold parts.
+        hot += [number for number in cold if blocks[number].start in main]
+        cold = [number for number in cold if blocks[number].start not in main]
     return Arrangement(hot, cold, counts, shortcuts)
 
 

@@ -354,3 +354,29 @@ def test_gdb_still_knows_the_exports_of_a_stripped_file(tmp_path):
         copy = shutil.copy(optimized.path, tmp_path / name)
         assert run(tool(name), copy).stderr == ""
         assert run(copy, "eval").stdout == run(optimized.original, "eval").stdout
+
+
+POINTERS = r"""
+#include "hazard.h"
+static u64 total;
+#define ALIGNED KEEP __attribute__((aligned(16))) static
+ALIGNED u64 global(u64 x) { return total += x * 3; }
+ALIGNED u64 pure(u64 x) { return opaque(x) * 5 + opaque(x + 1); }
+static volatile u64 table[] = {(u64)global + TAG, (u64)pure + TAG};
+static void run(int eval) {
+    for (u64 i = 0; i < ROUNDS; i++) {
+        u64 (*chosen)(u64) = (void *)(table[i % 2] & ~3ul);
+        CHECK((void *)opaque((u64)(i % 2 ? pure : global)) == chosen);
+        note(chosen(i));
+    }
+}
+"""
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize("link", [["-pie"], ["-no-pie", "-Wl,-q"]])
+def test_the_large_code_model_keeps_its_distances_from_the_got(compiler, link, tmp_path):
+    flags = ["-DTAG=0", "-fPIC", "-mcmodel=large", "-fcf-protection=none", *link]
+    optimized = optimize(build(POINTERS, tmp_path / "app", *flags, compiler=compiler))
+    optimized.assert_same("eval")
+    assert optimized.function("pure").new_address

@@ -2,15 +2,17 @@
 
 A region that decodes cleanly gives exact references. All other bytes of the code sections give
 guesses: every byte is tried as the start of a reference. Guesses err towards too many, which
-only costs a patch here and there.
+only costs a patch here and there. The large code model's distances from the GOT are guesses too.
 """
 
+import re
 from dataclasses import dataclass, fields
 from functools import partial
 
 import numpy as np
 
 from bolt_py.arrays import Bools, Ints, distinct, find, ints, joined, windows
+from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
 from bolt_py.lift.regions import Regions
 from bolt_py.workers import Workers
@@ -20,6 +22,8 @@ from bolt_py.x86 import flags
 CALLED, JUMPED, BRANCHED, TAKEN, READ = range(5)  # TAKEN: the address itself is the value.
 ENTRY_ZONE = 9  # An endbr64 and a jump.
 GUESS_CHUNK = 1 << 20
+# A movabs of a number that would fit in 32 bits.
+DISTANCE = re.compile(rb"[\x48\x49](?=[\xb8-\xbf](.{4}(?:\0{4}|\xff{4})))", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ def survey_code(binary: Binary, regions: Regions, workers: Workers) -> Survey:
     relative = References.join([part[0] for part in found])
     absolute = References.join([part[1] for part in found])
     guesses = _guess(binary, regions.starts[~unsound], regions.ends[~unsound])
+    guesses = distinct(guesses, _guess_from_got(binary))
     return Survey(relative, absolute, guesses, unsound, distinct(*(p[3] for p in found)))
 
 
@@ -135,3 +140,16 @@ def _guess(binary: Binary, starts: Ints, ends: Ints) -> Ints:
             if not binary.relocatable:
                 found.append(distinct(word[at].astype(np.int64)))
     return distinct(*found)
+
+
+def _guess_from_got(binary: Binary) -> Ints:
+    """With -mcmodel=large, code adds a constant to its own address to find the GOT, and another
+    to the GOT's to find a function. Neither changes, so the addresses must not.
+    """
+    found = (
+        number for area in binary.code_areas for number in DISTANCE.findall(binary.content(area))
+    )
+    distances = np.frombuffer(b"".join(found), "<i8")
+    tables = [section.address for section in map(binary.section, (".got", ".got.plt")) if section]
+    tables.append(binary.dynamic.get(c.DT_PLTGOT, 0) % (1 << 62))
+    return distinct(*(table + sign * distances for table in tables for sign in (1, -1)))

@@ -380,3 +380,18 @@ def test_the_large_code_model_keeps_its_distances_from_the_got(compiler, link, t
     optimized = optimize(build(POINTERS, tmp_path / "app", *flags, compiler=compiler))
     optimized.assert_same("eval")
     assert optimized.function("pure").new_address
+
+
+def test_half_of_a_wide_table_entry_is_not_edited(tmp_path):
+    source = r"""
+    #include "hazard.h"
+    #define CASE(n) case n: return opaque(x + n) * (n + 3);
+    KEEP u64 choose(u64 x) {
+        switch (x % 8) { CASE(0) CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
+        return 0;
+    }
+    static void run(int eval) { for (u64 i = 0; i < ROUNDS; i++) note(choose(i)); }
+    """
+    optimized = optimize(build(source, tmp_path / "app", "-fPIC", "-mcmodel=large"))
+    optimized.assert_same("eval")
+    assert optimized.function("choose").new_address

@@ -128,7 +128,15 @@ def _relative_table(program: Program, function: Function, base: int) -> Table | 
             if region is None or function.contains(target) or target != region.start:
                 break
         slots.append(Slot(offset, base, target))
+    if len(slots) == 1 and _is_wide(program, slots[0]):
+        return None
     return Table(slots, 0) if any(slot.target in function.positions for slot in slots) else None
+
+
+def _is_wide(program: Program, slot: Slot) -> bool:
+    """GCC's large code model has 64-bit entries, of which the first half looks like a table."""
+    entry = program.binary.data[slot.offset : slot.offset + 8]
+    return slot.base + int.from_bytes(entry, "little", signed=True) == slot.target
 
 
 def _absolute_tables(

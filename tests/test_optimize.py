@@ -395,3 +395,8 @@ def test_half_of_a_wide_table_entry_is_not_edited(tmp_path):
     optimized = optimize(build(source, tmp_path / "app", "-fPIC", "-mcmodel=large"))
     optimized.assert_same("eval")
     assert optimized.function("choose").new_address
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_a_tagged_pointer_still_equals_its_function(compiler, tmp_path):
+    optimize(build(POINTERS, tmp_path / "app", "-DTAG=1", compiler=compiler)).assert_same("eval")

@@ -9,6 +9,7 @@ from bolt_py.arrays import Bools, Ints, between, distinct, find, ints, joined, w
 from bolt_py.elf import address_map as kinds
 from bolt_py.elf.binary import Binary
 from bolt_py.emit.linker import Placement, Translation
+from bolt_py.lift.data_pointers import within
 from bolt_py.lift.function import Function, Slot
 from bolt_py.lift.program import Program
 from bolt_py.lift.regions import FILLER
@@ -19,6 +20,7 @@ from bolt_py.x86.engine import disassemble
 
 LONGEST_READ = 8  # How far before a patch a read of code may start and still be noticed.
 MAX_POINTER_ALIGNMENT = 64
+MAX_TAG = 7  # A compiler folds a constant tag into the address, which then hides the entry.
 
 
 @dataclass(frozen=True)
@@ -177,6 +179,8 @@ def find_redirectable(program: Program) -> Ints:
     ]
     used = distinct(words.target, program.taken_addresses)
     starts = program.regions.starts
+    near = used[within(binary.code_areas, used) & (find(starts, used) < 0)]
+    stuck += [near - tag for tag in range(-MAX_TAG, MAX_TAG + 1)]
     free = np.flatnonzero((find(used, starts) >= 0) & (find(distinct(*stuck), starts) < 0))
     return starts[ints([index for index in free.tolist() if not _may_have_prefix(program, index)])]
 

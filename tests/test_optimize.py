@@ -400,3 +400,23 @@ def test_half_of_a_wide_table_entry_is_not_edited(tmp_path):
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 def test_a_tagged_pointer_still_equals_its_function(compiler, tmp_path):
     optimize(build(POINTERS, tmp_path / "app", "-DTAG=1", compiler=compiler)).assert_same("eval")
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_a_stored_base_of_label_offsets_stays(compiler, tmp_path):
+    source = r"""
+    #include "hazard.h"
+    KEEP u64 interpret(u64 x) {
+        static char *volatile base = &&add;
+        static const int offsets[] = {0, &&mix - &&add, &&end - &&add};
+        static void *volatile code[64];
+        for (u64 i = 0; i < 64; i++) code[i] = base + offsets[i < 63 ? opaque(i) % 3 > 0 : 2];
+        void *volatile *next = code;
+        goto **next++;
+    add: x = opaque(x + 3); goto **next++;
+    mix: x = opaque(x * 5); goto **next++;
+    end: return x;
+    }
+    static void run(int eval) { for (u64 i = 0; i < 100; i++) note(interpret(i)); }
+    """
+    optimize(build(source, tmp_path / "app", compiler=compiler)).assert_same("eval")

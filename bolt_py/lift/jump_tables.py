@@ -75,7 +75,9 @@ def resolve_jumps(
     for jump in undecided:  # The table's address was spilled, or added far from the jump.
         jump.targets = sorted({*jump.targets, *_targets(function, list(unclaimed.values()))})
     function.tables = list(relative.values())
-    if not any(jump.unresolved for jump in function.jumps.values()):
+    # A label that is stored alone is no table. It may be the base of `&&label - &&base` offsets.
+    is_table = len({slot.target for slot in stored}) > 1
+    if is_table and not any(jump.unresolved for jump in function.jumps.values()):
         movable = [slot for slot in stored if slot.target not in taken]
         function.tables.append(Table(_complete(program, movable), len(movable)))
     tables = [*runs.values(), *(table.slots for table in relative.values())]

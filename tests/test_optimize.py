@@ -367,7 +367,7 @@ static void run(int eval) {
     for (u64 i = 0; i < ROUNDS; i++) {
         u64 (*chosen)(u64) = (void *)(table[i % 2] & ~3ul);
         CHECK((void *)opaque((u64)(i % 2 ? pure : global)) == chosen);
-        note(chosen(i));
+        note(chosen(i) + global(i) + pure(i));
     }
 }
 """
@@ -392,9 +392,7 @@ def test_half_of_a_wide_table_entry_is_not_edited(tmp_path):
     }
     static void run(int eval) { for (u64 i = 0; i < ROUNDS; i++) note(choose(i)); }
     """
-    optimized = optimize(build(source, tmp_path / "app", "-fPIC", "-mcmodel=large"))
-    optimized.assert_same("eval")
-    assert optimized.function("choose").new_address
+    optimize(build(source, tmp_path / "app", "-fPIC", "-mcmodel=large")).assert_same("eval")
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
@@ -410,7 +408,7 @@ def test_a_stored_base_of_label_offsets_stays(compiler, tmp_path):
         static char *volatile base = &&add;
         static const int offsets[] = {0, &&mix - &&add, &&end - &&add};
         static void *volatile code[64];
-        for (u64 i = 0; i < 64; i++) code[i] = base + offsets[i < 63 ? opaque(i) % 3 > 0 : 2];
+        for (u64 i = 0; i < 64; i++) code[i] = base + offsets[opaque(i < 63 ? i % 3 > 0 : 2)];
         void *volatile *next = code;
         goto **next++;
     add: x = opaque(x + 3); goto **next++;

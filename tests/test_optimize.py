@@ -418,3 +418,26 @@ def test_a_stored_base_of_label_offsets_stays(compiler, tmp_path):
     static void run(int eval) { for (u64 i = 0; i < 100; i++) note(interpret(i)); }
     """
     optimize(build(source, tmp_path / "app", compiler=compiler)).assert_same("eval")
+
+
+@pytest.mark.parametrize("is_pie", [False, True])
+def test_a_number_that_looks_like_a_table_entry_stays(is_pie, tmp_path):
+    source = r"""
+    #include "hazard.h"
+    #define CASE(n) case n: return opaque(x + n) * (n + 3);
+    const TYPE numbers[] = {NUMBER, 1, 2};
+    KEEP u64 choose(u64 x) {
+        note(numbers[x % 3]);
+        switch (x % 8) { CASE(0) CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
+        return 0;
+    }
+    static void run(int eval) { for (u64 i = 0; i < ROUNDS; i++) note(choose(i)); }
+    """
+    flags = ["-DTYPE=int"] if is_pie else ["-DTYPE=long", "-fno-pie", "-no-pie"]
+    draft = build(source, tmp_path / "app", "-DNUMBER=-9", *flags)
+    code = run(tool("objdump"), "--disassemble=choose", "--no-show-raw-insn", draft).stdout
+    case = int(re.search(r"\tret\n(?:.*(?:nop|xchg).*\n)* *(\w+):", code)[1], 16)
+    number = case - is_pie * symbols(draft)["numbers"]
+    optimized = optimize(build(source, tmp_path / "app", f"-DNUMBER={number}", *flags))
+    optimized.assert_same("eval")
+    assert optimized.function("choose").new_address

@@ -72,11 +72,9 @@ def entry_patch_site(program: Program, function: Function) -> int:
         return 0
     if between(program.read_addresses, max(part.start, site - LONGEST_READ), site + 1):
         return 0
-    entered = {*function.landing_pads}
+    entered = {*function.landing_pads, *function.table_targets}
     for jump in function.jumps.values():
         entered.update(jump.targets)
-    for table in function.tables:
-        entered.update(slot.target for slot in table.slots)
     inner = [address for address in range(site + 1, end) if address in function.positions]
     if not entered.isdisjoint(range(site + 1, end)) or _may_be_computed(function, inner):
         return 0

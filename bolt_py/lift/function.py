@@ -91,6 +91,7 @@ class Function:
     calls: list[int] = field(default_factory=list)  # Instruction indices, direct or not.
     jumps: dict[int, IndirectJump] = field(default_factory=dict)  # By address.
     tables: list[Table] = field(default_factory=list)
+    table_targets: list[int] = field(default_factory=list)  # Of whatever may be a relative table.
     landing_pads: set[int] = field(default_factory=set)
 
     @property

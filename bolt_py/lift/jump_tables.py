@@ -74,7 +74,9 @@ def resolve_jumps(
             undecided.append(jump)
     for jump in undecided:  # The table's address was spilled, or added far from the jump.
         jump.targets = sorted({*jump.targets, *_targets(function, list(unclaimed.values()))})
-    function.tables = list(relative.values())
+    # What no jump can be using may be an array of numbers.
+    function.tables = [t for base, t in relative.items() if undecided or base not in unclaimed]
+    function.table_targets = _targets(function, list(relative.values()))
     # A label that is stored alone is no table. It may be the base of `&&label - &&base` offsets.
     is_table = len({slot.target for slot in stored}) > 1
     if is_table and not any(jump.unresolved for jump in function.jumps.values()):
@@ -82,7 +84,7 @@ def resolve_jumps(
         function.tables.append(Table(_complete(program, movable), len(movable)))
     tables = [*runs.values(), *(table.slots for table in relative.values())]
     own = taken | {slot.target for slots in tables for slot in slots}
-    return {*labels, *_targets(function, list(relative.values()))}, own
+    return {*labels, *function.table_targets}, own
 
 
 def _targets(function: Function, tables: list[Table]) -> list[int]:
@@ -168,7 +170,8 @@ def _absolute_tables(
             elif place - 8 not in words or place + 8 not in words:  # One case may lie elsewhere.
                 break
         runs[base] = [words[place] for place in places]
-        stored.update((place, words[place]) for place in places)
+        if len(places) > 1:  # One word alone may be a number, or a short string.
+            stored.update((place, words[place]) for place in places)
     return runs, [slot for _, slot in sorted(stored.items()) if is_label(slot)]
 
 

@@ -401,14 +401,15 @@ def test_a_tagged_pointer_still_equals_its_function(compiler, tmp_path):
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
-def test_a_stored_base_of_label_offsets_stays(compiler, tmp_path):
+@pytest.mark.parametrize("others", ["", "&&mix, &&end"])
+def test_a_stored_base_of_label_offsets_stays(others, compiler, tmp_path):
     source = r"""
     #include "hazard.h"
     KEEP u64 interpret(u64 x) {
-        static char *volatile base = &&add;
+        static char *volatile base[] = {&&add, OTHERS};
         static const int offsets[] = {0, &&mix - &&add, &&end - &&add};
         static void *volatile code[64];
-        for (u64 i = 0; i < 64; i++) code[i] = base + offsets[opaque(i < 63 ? i % 3 > 0 : 2)];
+        for (u64 i = 0; i < 64; i++) code[i] = *base + offsets[opaque(i < 63 ? i % 3 > 0 : 2)];
         void *volatile *next = code;
         goto **next++;
     add: x = opaque(x + 3); goto **next++;
@@ -417,7 +418,8 @@ def test_a_stored_base_of_label_offsets_stays(compiler, tmp_path):
     }
     static void run(int eval) { for (u64 i = 0; i < 100; i++) note(interpret(i)); }
     """
-    optimize(build(source, tmp_path / "app", compiler=compiler)).assert_same("eval")
+    program = build(source, tmp_path / "app", f"-DOTHERS={others}", compiler=compiler)
+    optimize(program).assert_same("eval")
 
 
 @pytest.mark.parametrize("is_pie", [False, True])

@@ -11,6 +11,7 @@ import re
 import numpy as np
 
 from bolt_py.arrays import between, find
+from bolt_py.elf import constants as c
 from bolt_py.lift.function import Function, IndirectJump, Slot, Table
 from bolt_py.lift.program import Program
 from bolt_py.x86 import decode as x86
@@ -18,6 +19,7 @@ from bolt_py.x86.engine import disassemble
 
 LOOK_BACK = 16  # Instructions.
 MAX_ENTRIES = 1 << 20
+MIN_ENTRIES = 3  # Fewer may be numbers that look like a table by chance.
 _NAMES = ["ax", "cx", "dx", "bx", "sp", "bp", "si", "di"]
 REGISTERS = {
     form: number
@@ -40,7 +42,8 @@ def resolve_jumps(
         for base in sorted({base for base, _ in bases})
         if (table := _relative_table(program, function, base))
     }
-    runs, stored = _absolute_tables(program, function, [base for base, _ in bases])
+    runs, places = _absolute_tables(program, function, [base for base, _ in bases])
+    stored = list(places.values())
     taken = {
         address
         for part in function.parts
@@ -75,16 +78,31 @@ def resolve_jumps(
     for jump in undecided:  # The table's address was spilled, or added far from the jump.
         jump.targets = sorted({*jump.targets, *_targets(function, list(unclaimed.values()))})
     # What no jump can be using may be an array of numbers.
-    function.tables = [t for base, t in relative.items() if undecided or base not in unclaimed]
+    function.tables = [
+        table
+        for base, table in relative.items()
+        if base not in unclaimed or (undecided and len(table.slots) >= MIN_ENTRIES)
+    ]
     function.table_targets = _targets(function, list(relative.values()))
-    # A label that is stored alone is no table. It may be the base of `&&label - &&base` offsets.
+    # A label that is stored alone, or in a variable, may be the base of `&&label - &&base` offsets.
+    fixed = taken | {slot.target for at, slot in places.items() if _is_variable(program, at)}
     is_table = len({slot.target for slot in stored}) > 1
     if is_table and not any(jump.unresolved for jump in function.jumps.values()):
-        movable = [slot for slot in stored if slot.target not in taken]
+        movable = [slot for slot in stored if slot.target not in fixed]
         function.tables.append(Table(_complete(program, movable), len(movable)))
     tables = [*runs.values(), *(table.slots for table in relative.values())]
     own = taken | {slot.target for slots in tables for slot in slots}
     return {*labels, *function.table_targets}, own
+
+
+def _is_variable(program: Program, place: int) -> bool:
+    """Whether the word can be written, or is read without an index."""
+    binary, relro = program.binary, program.binary.segment(c.PT_GNU_RELRO)
+    if between(program.loaded, place, place + 1):
+        return True
+    if relro and 0 <= place - relro.address < relro.memory_size:
+        return False
+    return any(s.flags & c.PF_W and 0 <= place - s.address < s.memory_size for s in binary.loads)
 
 
 def _targets(function: Function, tables: list[Table]) -> list[int]:
@@ -145,8 +163,8 @@ def _is_wide(program: Program, slot: Slot) -> bool:
 
 def _absolute_tables(
     program: Program, function: Function, bases: list[int]
-) -> tuple[dict[int, list[Slot]], list[Slot]]:
-    """The tables by address, and all words that are known to hold an inner address."""
+) -> tuple[dict[int, list[Slot]], dict[int, Slot]]:
+    """The tables by address, and likewise all words that are known to hold an inner address."""
     words: dict[int, Slot] = {}
     stored: dict[int, Slot] = {}
     for part in function.parts:
@@ -172,7 +190,7 @@ def _absolute_tables(
         runs[base] = [words[place] for place in places]
         if len(places) > 1:  # One word alone may be a number, or a short string.
             stored.update((place, words[place]) for place in places)
-    return runs, [slot for _, slot in sorted(stored.items()) if is_label(slot)]
+    return runs, {place: slot for place, slot in sorted(stored.items()) if is_label(slot)}
 
 
 def _lines_before(program: Program, function: Function, index: int) -> list[Line]:

@@ -109,6 +109,11 @@ class Program:
         return distinct(self._targets(READ), ints(sorted(self.probe_sites)))
 
     @cached_property
+    def loaded(self) -> Ints:
+        """Those of them that are reached from %rip, and so without an index. Sorted."""
+        return distinct(self.survey.relative.target[self.survey.relative.use == READ])
+
+    @cached_property
     def header_addresses(self) -> Ints:
         """Where the kernel and the loader enter the code."""
         starts = [self.binary.dynamic.get(tag, 0) for tag in (c.DT_INIT, c.DT_FINI)]
@@ -130,7 +135,7 @@ class Program:
     def prepare(self) -> None:
         """Compute what workers will need, so that they share it."""
         _ = self.known_places, self.side_entrances, self.cold_parts, self.regions.padded_ends
-        _ = self.pc_thunks
+        _ = self.pc_thunks, self.loaded
 
     def _targets(self, *uses: int) -> Ints:
         both = (self.survey.relative, self.survey.absolute)

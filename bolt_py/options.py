@@ -1,8 +1,12 @@
 """What a caller may choose. Options are frozen, and are given by keyword."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+
+from bolt_py.errors import BadInputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,3 +53,13 @@ class OptimizeOptions:
     report: Path | None = None
     """Where to write an HTML report."""
     thread_count: int | None = None
+
+
+def compile_patterns(patterns: Sequence[str]) -> list[re.Pattern[str]]:
+    expressions = []
+    for pattern in patterns:
+        try:
+            expressions.append(re.compile(pattern))
+        except (re.error, OverflowError) as error:
+            raise BadInputError(f"{pattern!r} is not a regular expression: {error}") from error
+    return expressions

@@ -9,9 +9,10 @@ from bolt_py.counting.build import build_instrumented, instrument_functions
 from bolt_py.counting.runtime import counter_path
 from bolt_py.elf.binary import Binary, parse_binary, read_binary
 from bolt_py.elf.segment_builder import find_room
-from bolt_py.errors import BadInputError, UnsupportedError
+from bolt_py.errors import BadInputError, OutputError, UnsupportedError
 from bolt_py.files import check_outputs, open_output
 from bolt_py.lift.program import Program, check_supported, read_program
+from bolt_py.lift.regions import UNBOUNDED
 from bolt_py.options import AggregateOptions, InstrumentOptions, OptimizeOptions
 from bolt_py.profile import sources
 from bolt_py.profile.addresses import AddressProfile, names_of, to_names
@@ -112,6 +113,8 @@ def instrument(
     workers = Workers(options.thread_count, progress)
     check_outputs([Path(output)], [Path(binary)])
     counter_file = os.fsdecode(counter_path(options))
+    if not options.append_pid and os.path.realpath(counter_file) == os.path.realpath(output):
+        raise OutputError(f"{output}: this output is also the counter file; choose another name")
     elf = _read_input(binary)
     room = _find_room(elf, INSTRUMENTED_GROWTH)
     program = read_program(elf, workers)
@@ -275,9 +278,9 @@ def _undescribed_warnings(profile: AddressProfile) -> list[str]:
 
 def _trace_warnings(found: Aggregation) -> list[str]:
     warnings = _undescribed_warnings(found.profile)
-    if found.doubts:
-        listed = "; ".join(f"{name}: {why}" for name, why in list(found.doubts.items())[:3])
-        warnings.append(f"{len(found.doubts)} functions were left alone, such as {listed}")
+    # Every program has a few of those in its start-up code.
+    if doubts := [f"{name}: {why}" for name, why in found.doubts.items() if why != UNBOUNDED]:
+        warnings.append(f"{len(doubts)} functions were left alone, such as {'; '.join(doubts[:3])}")
     if found.mismatching > MAX_MISMATCHING_SHARE * found.traces:
         share = found.mismatching / found.traces
         warnings.append(f"{share:.1%} of the traces do not fit the code; is this the same build?")

@@ -8,10 +8,11 @@ import io
 import struct
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from bolt_py import pipeline
-from bolt_py.elf.address_map import parse_address_map
+from bolt_py.elf.address_map import AddressMap, parse_address_map
 from bolt_py.elf.reader import Reader
 from bolt_py.errors import BadInputError
 from bolt_py.profile.fdata import read_fdata
@@ -30,6 +31,12 @@ def as_fdata(path):
 def test_counter_file_of_version_1(tmp_path):
     (tmp_path / "counts").write_bytes(COUNTERS)
     assert as_fdata(tmp_path / "counts") == (GOLDEN / "branches.fdata").read_bytes()
+
+
+def test_a_very_regular_address_map_can_be_read():
+    pieces = np.array([[0, 8, 8 * n] for n in range(200_000)])
+    packed = AddressMap(bytes(32), 4096, pieces, np.zeros((0, 3), np.int64)).pack()
+    assert (parse_address_map(Reader.over("the map", packed)).pieces == pieces).all()
 
 
 def test_address_map_of_version_1():

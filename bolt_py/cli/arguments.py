@@ -12,6 +12,7 @@ from pathlib import Path
 from bolt_py.cli.flags import BOOLEAN, FLAGS, Flag, Job
 from bolt_py.errors import BadInputError, BoltError
 from bolt_py.files import open_input
+from bolt_py.options import compile_patterns
 
 MAX_RESPONSE_FILES = 1000
 MAX_RESPONSE_BYTES = 1 << 26
@@ -54,7 +55,12 @@ class Arguments:
         return Path(self.text(name))
 
     def patterns(self, name: str) -> tuple[str, ...]:
-        return tuple(filter(None, ",".join(self.values.get(name, [])).split(",")))
+        patterns = tuple(filter(None, ",".join(self.values.get(name, [])).split(",")))
+        try:
+            compile_patterns(patterns)
+        except BadInputError as error:
+            raise UsageError(f"-{name}: {error}") from error
+        return patterns
 
     def binary(self) -> Path:
         if len(self.files) != 1:

@@ -53,6 +53,8 @@ class AddressMap:
         columns = [kinds, sizes, steps, patch_kinds, np.diff(places, prepend=0)]
         columns.append(np.diff(bases, prepend=0))
         packed = lzma.compress(b"".join(map(pack_column, columns)), lzma.FORMAT_XZ, preset=1)
+        least = 24 * (len(self.pieces) + len(self.patches)) // MAX_EXPANSION + 1
+        packed = packed.ljust(least, b"\0")  # Very regular code packs better than a reader allows.
         counts = len(self.pieces), len(self.patches), len(packed)
         return (
             HEADER.pack(MAP_MAGIC, VERSION, self.input_digest, self.code_address, *counts) + packed

@@ -18,6 +18,7 @@ from bolt_py.elf.symbols import SymbolTable
 NAMELESS = "__BOLT_FDE_FUNCat"
 PLT_SECTIONS = (".plt", ".plt.got", ".plt.sec", ".iplt")
 STUB = "it is a PLT stub"
+UNBOUNDED = "it has neither a size nor an FDE"
 FILLER = re.compile(
     rb"\0*|(?:\xcc|\x66*(?:\x90|\x2e?\x0f\x1f(?:\0|\x40\0|\x44\0\0|\x80\0{4}|\x84\0{5})))*"
 )
@@ -129,7 +130,7 @@ def _separate(found: list[Region], limit: int) -> list[Region]:
     for region, following in zip(found, [*(region.start for region in found[1:]), limit]):
         end = region.end
         if end <= region.start:
-            region.end, region.problem = following, "it has neither a size nor an FDE"
+            region.end, region.problem = following, UNBOUNDED
         elif end > following or (region.fde and region.start < reached):
             region.end, region.problem = min(end, following), "its bounds overlap other code"
         if region.fde:

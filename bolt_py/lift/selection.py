@@ -1,10 +1,9 @@
 """Choosing functions by name."""
 
-import re
 from collections.abc import Sequence
 
-from bolt_py.errors import BadInputError
 from bolt_py.lift.program import Program
+from bolt_py.options import compile_patterns
 
 SKIPPED = "-skip-funcs names it"
 
@@ -13,12 +12,7 @@ def select_functions(program: Program, patterns: Sequence[str]) -> set[int]:
     """The functions of which some name matches a pattern, with or without a local's `/N`."""
     if not patterns:
         return set()
-    expressions = []
-    for pattern in patterns:
-        try:
-            expressions.append(re.compile(pattern))
-        except (re.error, OverflowError) as error:
-            raise BadInputError(f"{pattern!r} is not a regular expression: {error}") from error
+    expressions = compile_patterns(patterns)
     regions, found = program.regions, set()
     for name, address in [*regions.addresses.items(), *((r.name, r.start) for r in regions.all)]:
         plain = name.partition("/")[0]

@@ -9,7 +9,7 @@ from string import Template
 from bolt_py.arrays import Ints, align_up
 from bolt_py.elf.demangle import demangle
 from bolt_py.lift.cfg import DATA_IN_CODE
-from bolt_py.lift.regions import STUB
+from bolt_py.lift.regions import STUB, UNBOUNDED
 from bolt_py.lift.selection import SKIPPED
 from bolt_py.profile.counts import STALE
 from bolt_py.reorder.budget import NEGLIGIBLE
@@ -29,7 +29,7 @@ REMEDIES = {
     LAID_OUT: "Profile with -instrument.",
     SKIPPED: "Take it out of -skip-funcs.",
     DATA_IN_CODE: "Move the data to .rodata, or outside the function's bounds.",
-    "it has neither a size nor an FDE": "Add .size, or .cfi_startproc and .cfi_endproc.",
+    UNBOUNDED: "Add .size, or .cfi_startproc and .cfi_endproc.",
     "it starts with room for a patch": "Build without -fpatchable-function-entry or XRay.",
     "a call that yields": "Use a RIP-relative lea instead.",
     "a relocation disagrees": "Link again; the file may have been changed after linking.",

@@ -71,6 +71,20 @@ def test_a_shared_tail_is_duplicated(tmp_path):
     assert len(re.findall(r"\tret", listing)) == 2 and "\tjmp" not in listing
 
 
+def test_a_function_of_which_only_calls_were_counted_keeps_its_order(tmp_path, cold_blocks_stay):
+    program, profile = build(LADDER, tmp_path / "app"), tmp_path / "calls"
+    profile.write_text("0 [unknown] 0 1 ladder 0 0 900\n")
+    optimized = optimize(program, profile, describe_functions=("ladder",))
+    optimized.assert_same("eval")
+    graph = optimized.function("ladder").graph
+    assert list(graph.hot_order) == list(range(len(graph.blocks)))
+
+
+def test_hot_entries_start_a_cache_line(tmp_path):
+    optimized = optimize(build(SKEWED, tmp_path / "app"))
+    assert [optimized.function(name).new_address % 64 for name in ("often", "seldom")] == [0, 0]
+
+
 def test_a_function_that_is_often_unwound_gets_short_records(tmp_path):
     calls = "".join(f"Guard g{i}; step(x + {i});" for i in range(12))
     source = tmp_path / "app.cpp"

@@ -1,5 +1,6 @@
 """The records of `.eh_frame`: which code each one covers, and where its parts lie."""
 
+import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from bolt_py.elf.binary import Binary
 from bolt_py.elf.headers import MAX_ADDRESS
 from bolt_py.elf.reader import Reader
 from bolt_py.errors import BadInputError
+
+PLAIN_FDE = struct.Struct("<iiB")  # The distance to its code, the size, no augmentation.
 
 
 class Cie(NamedTuple):
@@ -134,6 +137,15 @@ def _read_cie(record: Reader, frame: EhFrame) -> Cie:
 
 
 def _read_fde(record: Reader, offset: int, cie: Cie, frame: EhFrame) -> None:
+    if cie.address_encoding == pointers.PCREL_SDATA4 and cie.augmentation == b"zR":
+        field = record.offset  # Nearly all are like this, and a large program has 100,000.
+        distance, size, extra_size = record.unpack(PLAIN_FDE, "an FDE")
+        start = frame.address + field + distance
+        if distance and not extra_size and 0 < start < start + size < MAX_ADDRESS:
+            frame.relative_fields.append((field, 4))
+            frame.fdes.append(Fde(start, start + size, offset, cie, 0, (record.offset, record.end)))
+            return
+        record.offset = field
     start = _read_pointer(record, cie.address_encoding, "the code's address", frame)
     size = pointers.read_number(record, cie.address_encoding, "the code's size")
     lsda = 0

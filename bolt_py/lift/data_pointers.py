@@ -40,6 +40,7 @@ class DataPointers:
     distances: Ints  # Targets of 32-bit words read as distances from their own place.
     held: Ints  # Targets that the program very likely does hold, sorted.
     registered: Ints  # Targets listed in special sections, as for rseq or static keys. Sorted.
+    section_ends: Ints  # The ends of code sections that a word holds.
 
 
 def find_data_pointers(
@@ -56,6 +57,7 @@ def find_data_pointers(
     if not binary.relocatable:
         parts += [_matching_words(binary, area, static) for area in areas]
     words = Words(*(joined([getattr(p, column.name) for p in parts]) for column in fields(Words)))
+    ends = np.intersect1d(words.target, ints([area.end for area in binary.code_areas]))
     words = words[within(binary.code_areas, words.target)]
     words = words[np.argsort(words.target, kind="stable")]
 
@@ -69,7 +71,7 @@ def find_data_pointers(
     registered = [words.target[likely & within(special, words.place)]]
     registered += [distances[area] for area in special]
     everywhere = list(distances.values())
-    return DataPointers(words, *(distinct(*p) for p in (everywhere, held, registered)))
+    return DataPointers(words, *(distinct(*p) for p in (everywhere, held, registered, [ends])))
 
 
 def within(areas: list[Section], addresses: Ints) -> Bools:
@@ -94,7 +96,7 @@ def _matching_words(binary: Binary, area: Section, static: StaticRelocations) ->
     """In a fixed-address program any eight bytes may be a pointer, aligned or not."""
     values = windows(binary.content(area), "<i8")
     code = binary.code_areas
-    at = np.flatnonzero((values >= code[0].address) & (values < code[-1].end))
+    at = np.flatnonzero((values >= code[0].address) & (values <= code[-1].end))
     proven = find(static.absolute, at + area.address) >= 0
     columns = (at + area.address, values[at], at + area.offset, proven)
     return Words(*(column.astype(np.int64) for column in columns))

@@ -22,6 +22,7 @@ from bolt_py.elf.relocations import (
 )
 from bolt_py.elf.symbols import SymbolTable, read_symbols
 from bolt_py.errors import BadInputError, UnsupportedError
+from bolt_py.lift import bounds
 from bolt_py.lift.data_pointers import DataPointers, find_data_pointers, within
 from bolt_py.lift.regions import NAMELESS, Region, Regions, discover_regions
 from bolt_py.lift.survey import BRANCHED, CALLED, JUMPED, READ, TAKEN, Survey, survey_code
@@ -168,6 +169,7 @@ def read_program(binary: Binary, workers: Workers) -> Program:
     survey = survey_code(binary, regions, workers)
     pointers = find_data_pointers(binary, tables[1], dynamic, static)
     _mark_embedded(binary, regions, tables, survey, pointers)
+    bounds.mark_bounded_sections(binary, regions, bounds.find_used_ends(binary, survey, pointers))
     parents = _find_parents(frame, regions, survey, pointers)
     probes = read_probes(binary)
     program = Program(binary, frame, *tables, static, regions, survey, pointers, probes, parents)

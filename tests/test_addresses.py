@@ -1,0 +1,37 @@
+"""Programs that compare or subtract the addresses of their code."""
+
+import pytest
+from toolchain import build, optimize, run
+
+FIXED = "-fno-pie -no-pie -Wl,--emit-relocs"
+
+
+def assert_both_same(program):
+    optimized = optimize(program)
+    optimized.assert_same("eval")
+    assert run(f"{program}.inst", "eval").stdout == run(program, "eval").stdout
+    return optimized
+
+
+@pytest.mark.parametrize("flags", ["", "-s", FIXED, "-fPIC -Wl,--no-relax"])
+def test_a_return_address_stays_within_its_section(flags, tmp_path):
+    source = r"""
+    #include "hazard.h"
+    extern char __start_hooks[], __stop_hooks[];
+    KEEP int is_hooked(void) {
+        char *caller = __builtin_return_address(0);
+        return caller >= __start_hooks && caller < __stop_hooks;
+    }
+    KEEP __attribute__((section("hooks"))) u64 hook(u64 x) { return opaque(is_hooked()) + x; }
+    static void run(int eval) { for (u64 i = 0; i < ROUNDS; i++) note(hook(i)); }
+    """
+    assert_both_same(build(source, tmp_path / "app", *flags.split()))
+
+
+def test_a_section_whose_bounds_are_unused_moves(tmp_path):
+    source = r"""
+    #include "hazard.h"
+    KEEP __attribute__((section("hooks"))) u64 hook(u64 x) { return opaque(x) * 3; }
+    static void run(int eval) { for (u64 i = 0; i < ROUNDS; i++) note(hook(i)); }
+    """
+    assert optimize(build(source, tmp_path / "app")).function("hook").new_address

@@ -35,3 +35,21 @@ def test_a_section_whose_bounds_are_unused_moves(tmp_path):
     static void run(int eval) { for (u64 i = 0; i < ROUNDS; i++) note(hook(i)); }
     """
     assert optimize(build(source, tmp_path / "app")).function("hook").new_address
+
+
+@pytest.mark.parametrize("linker", ["bfd", "lld", "mold"])
+@pytest.mark.parametrize("flags", ["", FIXED])
+def test_a_function_pointer_stays_below_etext(flags, linker, tmp_path):
+    source = r"""
+    #include "hazard.h"
+    extern char etext[];
+    KEEP static u64 first(u64 x) { return opaque(x) * 3; }
+    KEEP static u64 second(u64 x) { return opaque(x) * 5; }
+    u64 (*volatile pointers[])(u64) = {first, second};
+    static void run(int eval) {
+        for (u64 i = 0; i < ROUNDS; i++) note(pointers[i % 2](i));
+        for (u64 i = 0; i < 2; i++) CHECK((char *)pointers[i] < etext);
+    }
+    """
+    optimized = assert_both_same(build(source, tmp_path / "app", *flags.split(), linker=linker))
+    assert optimized.function("second").new_address

@@ -9,6 +9,7 @@ from bolt_py.arrays import Bools, Ints, between, distinct, find, ints, joined, w
 from bolt_py.elf import address_map as kinds
 from bolt_py.elf.binary import Binary
 from bolt_py.emit.linker import Placement, Translation
+from bolt_py.lift.bounds import find_used_ends
 from bolt_py.lift.data_pointers import within
 from bolt_py.lift.function import Function, Slot
 from bolt_py.lift.program import Program
@@ -161,6 +162,8 @@ def find_redirectable(program: Program) -> Ints:
     binary, words, survey = program.binary, program.pointers.words, program.survey
     if not binary.relocatable and not program.static_relocations.present:
         return ints([])
+    if binary.code_areas[-1].end in find_used_ends(binary, survey, program.pointers):
+        return ints([])  # A pointer may be compared with `etext`.
     plain = _is_plain_code(program)
     relative = survey.relative[np.isin(survey.relative.use, (TAKEN, READ))]
     numbers, symbols = survey.absolute, program.dynamic_symbols

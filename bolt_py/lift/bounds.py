@@ -1,12 +1,20 @@
 """Ranges of code whose bounds the program uses. A copy would lie outside them."""
 
+import re
+
 import numpy as np
 
-from bolt_py.arrays import Ints, ints, joined
+from bolt_py.arrays import Ints, find, ints, joined
 from bolt_py.elf.binary import Binary
 from bolt_py.lift.data_pointers import DataPointers
 from bolt_py.lift.regions import Regions
 from bolt_py.lift.survey import TAKEN, Survey
+from bolt_py.x86.engine import disassemble
+
+MAX_MEASURED = 16 << 10  # Bytes from a function to the marker of its end.
+NEARBY = 32  # Bytes from one instruction of a subtraction to the next.
+SUB_IMMEDIATE = re.compile(rb"\x81[\xe8-\xef]|.\x2d", re.DOTALL)
+SUB_REGISTERS = re.compile(rb"[\x29\x2b][\xc0-\xff]")
 
 
 def find_used_ends(binary: Binary, survey: Survey, pointers: DataPointers) -> Ints:
@@ -26,6 +34,46 @@ def mark_bounded_sections(binary: Binary, regions: Regions, used_ends: Ints) -> 
         if area.name.isidentifier() and area.end in used_ends:
             problem = f"the program uses the bounds of its section (at {area.address:#x})"
             _mark(regions, area.address, area.end, problem)
+
+
+def mark_measured(binary: Binary, regions: Regions, survey: Survey) -> None:
+    """A program that subtracts the addresses of two neighbours may copy the code between them."""
+    for rows in (survey.relative, survey.absolute):
+        rows = rows[(rows.use == TAKEN) & (find(regions.starts, rows.target) >= 0)]
+        for step in (1, 2):  # One of the addresses may be loaded twice.
+            ones, others = rows[:-step], rows[step:]
+            spans = np.abs(others.target - ones.target)
+            pairs = (others.end - ones.end <= NEARBY) & (spans > 0) & (spans <= MAX_MEASURED)
+            columns = (ones.field, others.field, others.end, ones.target, others.target)
+            for first, second, end, *targets in np.column_stack(columns)[pairs].tolist():
+                if _are_subtracted(binary, regions, first, second, end):
+                    low, high = sorted(targets)
+                    _mark(regions, low, high, f"the program measures its code (at {low:#x})")
+
+
+def _are_subtracted(binary: Binary, regions: Regions, first: int, second: int, end: int) -> bool:
+    """`first` and `second` are the fields of two instructions, of which the latter ends at `end`.
+
+    Registers are told apart by their low three bits alone.
+    """
+    region = regions.at(first)
+    if region is None or end > region.end:
+        return False
+    if SUB_IMMEDIATE.fullmatch(binary.read(second - 2, 2)):
+        return not binary.relocatable
+    code = binary.read(end, min(NEARBY, region.end - end))
+    if not SUB_REGISTERS.search(code):
+        return False
+    before = [binary.read(field - 1, 1)[0] for field in (first, second)]
+    loaded = {byte >> 3 if byte & 0xC7 == 5 else byte & 7 for byte in before}  # lea or mov.
+    for at, size, mnemonic, _ in disassemble(code, 0):
+        if mnemonic == "sub" and SUB_REGISTERS.fullmatch(code, at + size - 2, at + size):
+            modrm = code[at + size - 1]
+            if not loaded.isdisjoint((modrm & 7, modrm >> 3 & 7)):
+                return True
+        elif mnemonic in ("call", "jmp", "ret"):
+            break
+    return False
 
 
 def _mark(regions: Regions, first: int, last: int, problem: str) -> None:

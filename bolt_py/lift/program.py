@@ -170,6 +170,7 @@ def read_program(binary: Binary, workers: Workers) -> Program:
     pointers = find_data_pointers(binary, tables[1], dynamic, static)
     _mark_embedded(binary, regions, tables, survey, pointers)
     bounds.mark_bounded_sections(binary, regions, bounds.find_used_ends(binary, survey, pointers))
+    bounds.mark_measured(binary, regions, survey)
     parents = _find_parents(frame, regions, survey, pointers)
     probes = read_probes(binary)
     program = Program(binary, frame, *tables, static, regions, survey, pointers, probes, parents)

@@ -22,6 +22,7 @@ from bolt_py.x86.engine import disassemble
 LONGEST_READ = 8  # How far before a patch a read of code may start and still be noticed.
 MAX_POINTER_ALIGNMENT = 64
 MAX_TAG = 7  # A compiler folds a constant tag into the address, which then hides the entry.
+MAX_ALIGNED_TAG = 15  # For an entry that is aligned to 16 bytes, as most are.
 
 
 @dataclass(frozen=True)
@@ -181,7 +182,8 @@ def find_redirectable(program: Program) -> Ints:
     used = distinct(words.target, program.taken_addresses)
     starts = program.regions.starts
     near = used[within(binary.code_areas, used) & (find(starts, used) < 0)]
-    stuck += [near - tag for tag in range(-MAX_TAG, MAX_TAG + 1)]
+    near = joined([near, program.pointers.tagged])
+    stuck += [near & ~MAX_ALIGNED_TAG, *(near - tag for tag in range(-MAX_TAG, MAX_TAG + 1))]
     free = np.flatnonzero((find(used, starts) >= 0) & (find(distinct(*stuck), starts) < 0))
     return starts[ints([index for index in free.tolist() if not _may_have_prefix(program, index)])]
 

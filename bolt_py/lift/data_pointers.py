@@ -16,6 +16,7 @@ METADATA = (".eh_frame", ".gcc_except_table", ".sframe", ".interp")
 # What compilers fill with ordinary variables. Any other section may be a table of code sites.
 ORDINARY = (".rodata", ".lrodata", ".data", ".ldata", ".tdata", ".got", ".ctors", ".dtors")
 ARRAY_TYPES = (c.SHT_INIT_ARRAY, c.SHT_FINI_ARRAY, c.SHT_PREINIT_ARRAY)
+ADDRESS_MASK = (1 << 48) - 1  # Programs keep tags in the bits above.
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class DataPointers:
     held: Ints  # Targets that the program very likely does hold, sorted.
     registered: Ints  # Targets listed in special sections, as for rseq or static keys. Sorted.
     section_ends: Ints  # The ends of code sections that a word holds.
+    tagged: Ints  # What words hold below a tag in their high bits.
 
 
 def find_data_pointers(
@@ -58,6 +60,7 @@ def find_data_pointers(
         parts += [_matching_words(binary, area, static) for area in areas]
     words = Words(*(joined([getattr(p, column.name) for p in parts]) for column in fields(Words)))
     ends = np.intersect1d(words.target, ints([area.end for area in binary.code_areas]))
+    tagged = words.target[words.target & ~ADDRESS_MASK != 0] & ADDRESS_MASK
     words = words[within(binary.code_areas, words.target)]
     words = words[np.argsort(words.target, kind="stable")]
 
@@ -71,7 +74,9 @@ def find_data_pointers(
     registered = [words.target[likely & within(special, words.place)]]
     registered += [distances[area] for area in special]
     everywhere = list(distances.values())
-    return DataPointers(words, *(distinct(*p) for p in (everywhere, held, registered, [ends])))
+    return DataPointers(
+        words, distinct(*everywhere), distinct(*held), distinct(*registered), ends, tagged
+    )
 
 
 def within(areas: list[Section], addresses: Ints) -> Bools:
@@ -96,7 +101,8 @@ def _matching_words(binary: Binary, area: Section, static: StaticRelocations) ->
     """In a fixed-address program any eight bytes may be a pointer, aligned or not."""
     values = windows(binary.content(area), "<i8")
     code = binary.code_areas
-    at = np.flatnonzero((values >= code[0].address) & (values <= code[-1].end))
+    bare = values & ADDRESS_MASK
+    at = np.flatnonzero((bare >= code[0].address) & (bare <= code[-1].end))
     proven = find(static.absolute, at + area.address) >= 0
     columns = (at + area.address, values[at], at + area.offset, proven)
     return Words(*(column.astype(np.int64) for column in columns))

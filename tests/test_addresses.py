@@ -62,16 +62,16 @@ def test_a_function_that_is_measured_by_a_marker_can_be_copied(flags, compiler, 
     #include "hazard.h"
     #include <sys/mman.h>
     KEEP u64 stub(u64 x) { return x * 3 + 77; }
-    KEEP void stub_end(void) {}
+    KEEP void stub_end(void) { opaque(0); }
     static void run(int eval) {
-        for (u64 i = 0; i < ROUNDS; i++) note(stub(opaque(i)));
+        for (u64 i = 0; i < ROUNDS; i++) note(stub(opaque(i))), stub_end();
         void *page = mmap(0, 4096, PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         memcpy(page, stub, (char *)stub_end - (char *)stub);
         note(((u64 (*)(u64))page)(4));
     }
     """
     optimized = assert_both_same(build(source, tmp_path / "app", *flags.split(), compiler=compiler))
-    assert optimized.function("run").new_address
+    assert optimized.function("stub_end").new_address
 
 
 @pytest.mark.parametrize("flags", ["", FIXED])

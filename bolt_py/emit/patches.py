@@ -185,7 +185,8 @@ def find_redirectable(program: Program) -> Ints:
     near = joined([near, program.pointers.tagged])
     stuck += [near & ~MAX_ALIGNED_TAG, *(near - tag for tag in range(-MAX_TAG, MAX_TAG + 1))]
     free = np.flatnonzero((find(used, starts) >= 0) & (find(distinct(*stuck), starts) < 0))
-    return starts[ints([index for index in free.tolist() if not _may_have_prefix(program, index)])]
+    unbound = (index for index in free.tolist() if not program.regions.all[index].is_bound)
+    return starts[ints([index for index in unbound if not _may_have_prefix(program, index)])]
 
 
 def _may_have_prefix(program: Program, index: int) -> bool:

@@ -27,8 +27,7 @@ def find_used_ends(binary: Binary, survey: Survey, pointers: DataPointers) -> In
 def mark_bounded_sections(binary: Binary, regions: Regions, used_ends: Ints) -> None:
     """Allocators and tracers test whether a return address lies in a section of their own.
 
-    Linkers define bounds only for a section whose name is a C identifier. A function that starts
-    at the end stays too, since its address is the bound.
+    Linkers define bounds only for a section whose name is a C identifier.
     """
     for area in binary.code_areas:
         if area.name.isidentifier() and area.end in used_ends:
@@ -76,6 +75,9 @@ def _are_subtracted(binary: Binary, regions: Regions, first: int, second: int, e
     return False
 
 
-def _mark(regions: Regions, first: int, last: int, problem: str) -> None:
-    for region in regions.all[slice(*np.searchsorted(regions.starts, (first, last + 1)))]:
+def _mark(regions: Regions, first: int, end: int, problem: str) -> None:
+    """A function that starts at the end may move, but its address is the bound."""
+    for region in regions.all[slice(*np.searchsorted(regions.starts, (first, end)))]:
         region.problem = region.problem or problem
+    if following := regions.at(end):
+        following.is_bound = True

@@ -36,6 +36,7 @@ class Region:
     problem: str = ""  # Why it cannot move, where that is known without decoding it.
     got_slot: int = 0  # For a PLT stub that does nothing but jump through this slot.
     is_stub: bool = False
+    is_bound: bool = False  # Its address marks the end of the code before it.
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ def aggregate(
             if len(recording.traces):
                 ranges, branches = recorded_execution(recording)
             else:
-                ranges, branches = counted_execution(program, found.profile, workers)
+                ranges, branches = counted_execution(program, found.profile.bounded(), workers)
             samples = build_sample_profile(elf, ranges, branches, workers)
             file.write(samples.text)
             records, wrapped_share = samples.functions, samples.wrapped_share
@@ -168,7 +168,7 @@ def optimize(
     source = sources.read_source(elf, profile, options.ignore_build_id, workers)
     warnings = list(source.warnings) if isinstance(source, Recording) else []
     program = read_program(elf, workers)
-    counts = sources.apply_source(program, source, workers)
+    counts = sources.apply_source(program, source, workers).bounded()
     del source
     warnings += _undescribed_warnings(counts)
     if not counts.total:

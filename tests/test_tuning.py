@@ -80,6 +80,21 @@ def test_a_function_of_which_only_calls_were_counted_keeps_its_order(tmp_path, c
     assert list(graph.hot_order) == list(range(len(graph.blocks)))
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "0 [unknown] 0 1 ladder 0 0 {0}\n1 ladder 5 1 ladder d 0 {0}\n1 ladder 5 1 ladder 7 0 {0}",
+        "no_lbr\n1 ladder 0 {0}\n1 ladder 7 {0}",
+    ],
+)
+def test_the_largest_counts_keep_their_proportions(lines, tmp_path):
+    program, profile = build(LADDER, tmp_path / "app"), tmp_path / "huge"
+    profile.write_text(lines.format((2**63 - 1) // 3))
+    optimized = optimize(program, profile)
+    optimized.assert_same("eval")
+    assert optimized.function("ladder").share == optimized.result.coverage == 1
+
+
 def test_hot_entries_start_a_cache_line(tmp_path):
     optimized = optimize(build(SKEWED, tmp_path / "app"))
     assert [optimized.function(name).new_address % 64 for name in ("often", "seldom")] == [0, 0]

@@ -1,7 +1,7 @@
 """Profiles by address, and the way to and from the names and offsets of fdata."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +11,7 @@ from bolt_py.lift.program import Program
 from bolt_py.profile.model import EXTERNAL, Profile, no_rows, sum_rows
 
 MAX_OFFSET = 1 << 40
+TOTAL_BITS = 48  # Leaves room in 64 bits for the sums and products of counts.
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,16 @@ class AddressProfile:
     @cached_property
     def total(self) -> int:
         return sum(self.branches[:, 2].tolist()) + sum(self.samples[:, 1].tolist()) + self.unmatched
+
+    def bounded(self) -> "AddressProfile":
+        """The same proportions, within TOTAL_BITS. Rounding up keeps what ran apart from cold."""
+        if (shift := self.total.bit_length() - TOTAL_BITS) <= 0:
+            return self
+        branches, samples = self.branches.copy(), self.samples.copy()
+        for counts in (branches[:, 2:], samples[:, 1:]):
+            counts[:] = -(-counts >> shift)
+        others = {name: getattr(self, name) >> shift for name in ("unmatched", "undescribed")}
+        return replace(self, branches=branches, samples=samples, **others)
 
 
 @dataclass(frozen=True)

@@ -89,3 +89,16 @@ def test_a_pointer_with_a_wide_or_high_tag_still_equals_its_function(tag, flags,
     }
     """
     assert_both_same(build(source, tmp_path / "app", f"-DTAG={tag}", *flags.split()))
+
+
+def test_a_subtraction_of_something_else_measures_nothing(tmp_path):
+    source = r"""
+    #include "hazard.h"
+    u64 one(u64), two(u64), pick(u64 x, void **both);
+    ASM("func one\n lea 1000(%rdi), %rax\n ret\n endfunc one\n"
+        "func two\n lea 2000(%rdi), %rax\n ret\n endfunc two\n"
+        "func pick\n lea one(%rip), %rax\n lea two(%rip), %rcx\n mov %rax, (%rsi)\n"
+        "mov %rcx, 8(%rsi)\n mov %rdi, %rax\n sub %rdi, %rax\n ret\n endfunc pick");
+    static void run(int eval) { void *both[2]; note(pick(eval, both) + one(1) + two(2)); }
+    """
+    assert assert_both_same(build(source, tmp_path / "app")).function("one").new_address

@@ -9,7 +9,7 @@ from bolt_py.elf.binary import Binary
 from bolt_py.lift.data_pointers import DataPointers
 from bolt_py.lift.regions import Regions
 from bolt_py.lift.survey import TAKEN, Survey
-from bolt_py.x86.engine import disassemble
+from bolt_py.x86.engine import REGISTERS, disassemble
 
 MAX_MEASURED = 16 << 10  # Bytes from a function to the marker of its end.
 NEARBY = 32  # Bytes from one instruction of a subtraction to the next.
@@ -51,27 +51,32 @@ def mark_measured(binary: Binary, regions: Regions, survey: Survey) -> None:
 
 
 def _are_subtracted(binary: Binary, regions: Regions, first: int, second: int, end: int) -> bool:
-    """`first` and `second` are the fields of two instructions, of which the latter ends at `end`.
-
-    Registers are told apart by their low three bits alone.
-    """
+    """`first` and `second` are the fields of two instructions. The latter ends at `end`."""
     region = regions.at(first)
     if region is None or end > region.end:
         return False
     if SUB_IMMEDIATE.fullmatch(binary.read(second - 2, 2)):
         return not binary.relocatable
-    code = binary.read(end, min(NEARBY, region.end - end))
-    if not SUB_REGISTERS.search(code):
+    start = first + 4
+    code = binary.read(start, min(end + NEARBY, region.end) - start)
+    if not SUB_REGISTERS.search(code, end - start):
         return False
-    before = [binary.read(field - 1, 1)[0] for field in (first, second)]
-    loaded = {byte >> 3 if byte & 0xC7 == 5 else byte & 7 for byte in before}  # lea or mov.
-    for at, size, mnemonic, _ in disassemble(code, 0):
-        if mnemonic == "sub" and SUB_REGISTERS.fullmatch(code, at + size - 2, at + size):
-            modrm = code[at + size - 1]
-            if not loaded.isdisjoint((modrm & 7, modrm >> 3 & 7)):
-                return True
-        elif mnemonic in ("call", "jmp", "ret"):
+    byte = binary.read(first - 1, 1)[0]  # Of a lea or a mov, it has the register's low bits.
+    low = byte >> 3 if byte & 0xC7 == 5 else byte & 7
+    holders: dict[int | None, int] = {low: first, low + 8: first}  # Which address each has.
+    for at, size, mnemonic, operands in disassemble(code, start):
+        head, _, rest = operands.partition(", ")
+        target, source = REGISTERS.get(head), REGISTERS.get(rest)
+        if mnemonic == "sub" and {holders.get(target), holders.get(source)} == {first, second}:
+            return True
+        if mnemonic in ("call", "jmp", "ret"):
             break
+        if target is not None and mnemonic not in ("cmp", "test", "push"):
+            holders.pop(target, None)
+            if at + size == end:
+                holders[target] = second
+            elif mnemonic == "mov" and source in holders:
+                holders[target] = holders[source]
     return False
 
 

@@ -15,17 +15,11 @@ from bolt_py.elf import constants as c
 from bolt_py.lift.function import Function, IndirectJump, Slot, Table
 from bolt_py.lift.program import Program
 from bolt_py.x86 import decode as x86
-from bolt_py.x86.engine import disassemble
+from bolt_py.x86.engine import REGISTERS, disassemble
 
 LOOK_BACK = 16  # Instructions.
 MAX_ENTRIES = 1 << 20
 MIN_ENTRIES = 3  # Fewer may be numbers that look like a table by chance.
-_NAMES = ["ax", "cx", "dx", "bx", "sp", "bp", "si", "di"]
-REGISTERS = {
-    form: number
-    for number, name in enumerate(_NAMES)
-    for form in (f"r{name}", f"e{name}", name, f"{name.removesuffix('x')}l")
-} | {f"r{number}{size}": number for number in range(8, 16) for size in ("", "d", "w", "b")}
 Line = tuple[str, str, str]  # Mnemonic, first operand, other operands.
 
 

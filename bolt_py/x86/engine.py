@@ -22,6 +22,12 @@ RECORD = np.dtype(
         "itemsize": ctypes.sizeof(_INSN),
     }
 )
+_NAMES = ["ax", "cx", "dx", "bx", "sp", "bp", "si", "di"]
+REGISTERS = {
+    form: number
+    for number, name in enumerate(_NAMES)
+    for form in (f"r{name}", f"e{name}", name, f"{name.removesuffix('x')}l")
+} | {f"r{number}{size}": number for number in range(8, 16) for size in ("", "d", "w", "b")}
 
 
 @cache

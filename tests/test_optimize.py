@@ -10,6 +10,7 @@ from toolchain import HAZARDS, build, optimize, run, symbols, tool, train
 from bolt_py import pipeline, workers
 from bolt_py.elf import address_map
 from bolt_py.elf.binary import read_binary
+from bolt_py.errors import VerificationError
 from bolt_py.options import AggregateOptions, InstrumentOptions
 
 BRANCHY = r"""
@@ -116,6 +117,32 @@ def test_calls_of_libraries_skip_the_plt(tmp_path):
     )
     optimized.assert_same("eval")
     assert address_map.GOT_CALL in optimized.address_map().pieces[:, 0]
+
+
+@pytest.mark.parametrize("linker", ["bfd", "lld", "mold"])
+@pytest.mark.parametrize("binding", ["lazy", "now"])
+def test_tail_calls_of_libraries_skip_the_plt(binding, linker, tmp_path):
+    source = r"""
+    #include "hazard.h"
+    KEEP long parse(const char *text) { return strtol(text, 0, 8); }
+    KEEP u64 length(const char *text) { return strlen(text); }
+    static void run(int eval) { for (int i = 0; i < 99; i++) note(parse("17") + length("four")); }
+    """
+    program = build(source, tmp_path / "app", f"-Wl,-z,{binding}", linker=linker)
+    optimized = optimize(program)
+    optimized.assert_same("eval")
+    if linker == "mold":  # Its stubs also set %r11.
+        return
+    listing = run("objdump", "--disassemble=length", optimized.path).stdout
+    assert re.search(r"jmp +\*-0x\w+\(%rip\)", listing)
+    data = bytearray(optimized.path.read_bytes())
+    at = read_binary(optimized.path).offset_of(optimized.function("length").new_address)
+    for index, flip in ((1, 0x30), (2, 0x08)):  # Into a call; to another slot.
+        damaged = bytearray(data)
+        damaged[at + index] ^= flip
+        (tmp_path / "damaged").write_bytes(damaged)
+        with pytest.raises(VerificationError, match="GOT slot"):
+            pipeline.check(program, tmp_path / "damaged")
 
 
 def test_a_moved_probe_gets_a_note(tmp_path):

@@ -21,7 +21,7 @@ MAX_EXPANSION = 2000  # Of the packed tables; real ones expand about 10 times.
 COPY = 0  # The old bytes; only 32-bit displacements and redirected pointers differ.
 BRANCH = 1  # The old conditional jump, perhaps resized or inverted.
 JUMP = 2  # An unconditional jump. It has the unwind row and source line of its old address.
-GOT_CALL = 3  # The old call of a PLT stub, made through the stub's GOT slot.
+GOT_CALL = 3  # The old call or tail call of a PLT stub, made through the stub's GOT slot.
 PADDING = 4  # No-ops or traps. Its old address means nothing.
 PIECE_KINDS = 5
 

@@ -20,7 +20,7 @@ MIN_LOOP_TRIPS = 4
 # A fetch ends with its cache line. So very hot code that only jumps reach starts in its first half.
 CACHE_LINE, MAX_TARGET_PADDING, TARGET_HEAT = 64, 31, 4
 UNWOUND_HEAT = 100  # A landing costs as much as running this many blocks, at least.
-CALL_THROUGH_GOT = "call qword ptr [rip+@]"
+CALL_THROUGH_GOT, JUMP_THROUGH_GOT = "call qword ptr [rip+@]", "jmp qword ptr [rip+@]"
 
 
 class Rewriter:
@@ -123,7 +123,11 @@ class Rewriter:
             if (onward := self._branch(number, after, share)) is None:
                 return
             target, count = onward, round(share * counts.edges.get((number, onward), 0))
-        if target != following:
+        slot = self._got_slots.get(target)
+        if slot and source.exit == x86.JMP and source.target == target:
+            self._out.insert(make_snippet(JUMP_THROUGH_GOT), source.last, [(OLD, slot)], GOT_CALL)
+            self._tally["indirect"] += count
+        elif target != following:
             self._out.jump(target, function.origin_after(source))
             self._tally["unconditional"] += count
 

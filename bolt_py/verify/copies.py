@@ -111,8 +111,10 @@ def _check_got_calls(subject: Subject, code: NewCode) -> None:
     calls, old = code.listing[rows], glimpse(original, code.old[rows])
     stubs = settle(original, old.target)
     stubs += read_integers(original, stubs, "u1") == BND
-    sound = (old.kind == x86.CALL) & (read_integers(original, stubs, "<u2") == JUMP_THROUGH_RIP)
-    sound &= read_integers(subject.output, calls.address, "<u2") == CALL_THROUGH_RIP
+    sound = np.isin(old.kind, (x86.CALL, x86.JMP))
+    sound &= read_integers(original, stubs, "<u2") == JUMP_THROUGH_RIP
+    opcodes = np.where(old.kind == x86.CALL, CALL_THROUGH_RIP, JUMP_THROUGH_RIP)
+    sound &= read_integers(subject.output, calls.address, "<u2") == opcodes
     sound &= calls.target == stubs + 6 + read_integers(original, stubs + 2, "<i4")
     subject.require(sound, calls.address, "the call does not use the GOT slot of its old callee")
     code.old_size[rows] = old.end - code.old[rows]

@@ -35,6 +35,8 @@ class Flow:
         moved = subject.is_new(reached)
         rows = find(starts, reached[moved])
         reached[moved] = np.where(rows >= 0, self.code.old[rows], NOWHERE)
+        skips = np.flatnonzero(moved)[(rows >= 0) & (self.code.role[rows] == maps.GOT_CALL)]
+        reached[skips] = settle(subject.original, reached[skips])  # A tail call is its stub.
         return np.asarray(sound & (reached == settle(subject.original, old)) & (reached != NOWHERE))
 
     def can_replace(self, new: Ints, old: Ints) -> Bools:

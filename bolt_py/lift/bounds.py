@@ -19,9 +19,8 @@ SUB_REGISTERS = re.compile(rb"[\x29\x2b][\xc0-\xff]")
 
 def find_used_ends(binary: Binary, survey: Survey, pointers: DataPointers) -> Ints:
     """The ends of code sections that are used as values, like `__stop_NAME` and `etext`."""
-    taken = [rows.target[rows.use == TAKEN] for rows in (survey.relative, survey.absolute)]
     ends = ints([area.end for area in binary.code_areas])
-    return ends[np.isin(ends, joined([*taken, pointers.section_ends]))]
+    return ends[np.isin(ends, joined([survey.targets(TAKEN), pointers.section_ends]))]
 
 
 def mark_bounded_sections(binary: Binary, regions: Regions, used_ends: Ints) -> None:

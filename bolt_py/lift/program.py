@@ -76,12 +76,12 @@ class Program:
     @cached_property
     def branch_targets(self) -> Ints:
         """Where code is called or jumped to from another region, sorted."""
-        return self._targets(CALLED, JUMPED, BRANCHED)
+        return self.survey.targets(CALLED, JUMPED, BRANCHED)
 
     @cached_property
     def pc_thunks(self) -> frozenset[int]:
         """The callees that turn their return address into a value."""
-        callees = self._targets(CALLED)
+        callees = self.survey.targets(CALLED)
         return frozenset(
             callee
             for callee, offset in zip(callees.tolist(), self.binary.offsets_of(callees).tolist())
@@ -102,12 +102,12 @@ class Program:
     @cached_property
     def taken_addresses(self) -> Ints:
         """The addresses that instructions produce as values, sorted."""
-        return self._targets(TAKEN)
+        return self.survey.targets(TAKEN)
 
     @cached_property
     def read_addresses(self) -> Ints:
         """The addresses that instructions or tracers read or write, sorted."""
-        return distinct(self._targets(READ), ints(sorted(self.probe_sites)))
+        return distinct(self.survey.targets(READ), ints(sorted(self.probe_sites)))
 
     @cached_property
     def loaded(self) -> Ints:
@@ -137,10 +137,6 @@ class Program:
         """Compute what workers will need, so that they share it."""
         _ = self.known_places, self.side_entrances, self.cold_parts, self.regions.padded_ends
         _ = self.pc_thunks, self.loaded
-
-    def _targets(self, *uses: int) -> Ints:
-        both = (self.survey.relative, self.survey.absolute)
-        return distinct(*(rows.target[np.isin(rows.use, uses)] for rows in both))
 
 
 def check_supported(binary: Binary) -> None:
@@ -203,8 +199,7 @@ def _mark_embedded(
     Such a block has a label that is no function's and whose address is used, and has no FDEs.
     """
     labels = distinct(*(table.values[table.has_address & ~table.is_function] for table in tables))
-    used = [rows.target[rows.use == TAKEN] for rows in (survey.relative, survey.absolute)]
-    labels = labels[np.isin(labels, joined([*used, pointers.words.target]))]
+    labels = labels[np.isin(labels, joined([survey.targets(TAKEN), pointers.words.target]))]
     labels = labels[within(binary.code_areas, labels)]
     end = 0
     for label, first in zip(labels.tolist(), np.searchsorted(regions.starts, labels).tolist()):

@@ -51,6 +51,11 @@ class Survey:
     unsound: Bools  # For each region.
     flag_passers: Ints  # Entries of functions that take or return a value in the flags. Sorted.
 
+    def targets(self, *uses: int) -> Ints:
+        """What instructions refer to in any of these ways, sorted."""
+        both = (self.relative, self.absolute)
+        return distinct(*(rows.target[np.isin(rows.use, uses)] for rows in both))
+
 
 def survey_code(binary: Binary, regions: Regions, workers: Workers) -> Survey:
     sweep = partial(_sweep, binary, regions)

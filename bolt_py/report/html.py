@@ -14,7 +14,8 @@ from bolt_py.lift.selection import SKIPPED
 from bolt_py.profile.counts import STALE
 from bolt_py.reorder.budget import NEGLIGIBLE
 from bolt_py.reorder.fitness import LAID_OUT
-from bolt_py.report.statistics import CACHE_LINE, Heat, heat_by_unit
+from bolt_py.reorder.rewrite import CACHE_LINE
+from bolt_py.report.statistics import Heat, heat_by_unit
 from bolt_py.results import FunctionResult, OptimizeResult
 
 COLUMNS, ROWS = 128, 56

@@ -11,9 +11,9 @@ from bolt_py.elf.constants import PAGE_SIZE
 from bolt_py.emit.linker import Placement
 from bolt_py.lift.program import Program
 from bolt_py.reorder.functions import Outcome
+from bolt_py.reorder.rewrite import CACHE_LINE
 from bolt_py.results import BranchStatistics, Footprint, FunctionResult
 
-CACHE_LINE = 64
 COVERED = 0.99
 
 

@@ -57,15 +57,19 @@ __all__ = [
 ]
 
 _LAZY = {
-    **dict.fromkeys(["aggregate", "check", "instrument", "merge", "optimize"], "pipeline"),
-    **dict.fromkeys(["MeasureResult", "measure"], "training.speedup"),
-    "train_and_optimize": "training.train",
+    **dict.fromkeys(["check", "instrument", "optimize"], "pipeline"),
+    "aggregate": "conversion",
+    "merge": "merging",
+    **dict.fromkeys(["MeasureResult", "measure"], "application.speedup"),
+    "train_and_optimize": "application.train",
 }
 
 if TYPE_CHECKING:
-    from bolt_py.pipeline import aggregate, check, instrument, merge, optimize
-    from bolt_py.training.speedup import MeasureResult, measure
-    from bolt_py.training.train import train_and_optimize
+    from bolt_py.application.speedup import MeasureResult, measure
+    from bolt_py.application.train import train_and_optimize
+    from bolt_py.conversion import aggregate
+    from bolt_py.merging import merge
+    from bolt_py.pipeline import check, instrument, optimize
 else:
 
     def __getattr__(name: str) -> object:

@@ -3,12 +3,14 @@
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from bolt_py.errors import BadInputError, OutputError
+
+PathLike = str | os.PathLike[str]
 
 
 @contextmanager
@@ -53,3 +55,10 @@ def check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
         if real in taken and not real.startswith("/dev/"):
             raise OutputError(f"{path}: this output is also {taken[real]}; choose another name")
         taken[real] = "another output"
+
+
+def as_paths(paths: Sequence[PathLike]) -> list[Path]:
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    if not listed:
+        raise BadInputError("no profile was given")
+    return [Path(path) for path in listed]

@@ -32,6 +32,8 @@ class InstrumentOptions:
     skip_functions: tuple[str, ...] = ()
     """Regular expressions; a function is left alone if one matches a whole name of it."""
     thread_count: int | None = None
+    only_functions: tuple[str, ...] = ()
+    """If there are any, a function that none of them matches is left alone."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,14 @@ class OptimizeOptions:
     report: Path | None = None
     """Where to write an HTML report."""
     thread_count: int | None = None
+    only_functions: tuple[str, ...] = ()
+    """If there are any, a function that none of them matches is not moved."""
+    inline: bool = True
+    """Put hot callees' code into their callers. Frames stay as they are."""
+    max_growth: float | None = None
+    """The percentage by which the stripped file may grow."""
+    profiled_binary: Path | None = None
+    """The earlier build on which the profile was taken, or an optimized copy of that build."""
 
 
 def compile_patterns(patterns: Sequence[str]) -> list[re.Pattern[str]]:

@@ -1,6 +1,6 @@
 import pytest
 
-from bolt_py.reorder import budget
+from bolt_py.optimizer import budget
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from functools import cached_property
 import perf_builder as pb
 from toolchain import PROGRAMS, build, optimize
 
+import bolt_py
 from bolt_py import pipeline
 from bolt_py.elf import address_map as maps
 from bolt_py.elf import constants as c
@@ -27,10 +28,10 @@ from bolt_py.elf.reader import Reader
 from bolt_py.errors import BoltError
 from bolt_py.lift.regions import NAMELESS
 from bolt_py.options import AggregateOptions, InstrumentOptions, OptimizeOptions
-from bolt_py.profile import counter_file
 from bolt_py.profile.addresses import to_names
-from bolt_py.profile.fdata import read_fdata, write_fdata
-from bolt_py.profile.preaggregated import read_preaggregated
+from bolt_py.profile.formats import counter_file
+from bolt_py.profile.formats.fdata import read_fdata, write_fdata
+from bolt_py.profile.formats.preaggregated import read_preaggregated
 from bolt_py.profile.sources import read_recordings
 from bolt_py.workers import Workers
 
@@ -124,7 +125,7 @@ class Samples:
         self.optimized = optimize(self.program)
         self.binary, self.output = read_binary(self.program), read_binary(self.optimized.path)
         self.fdata, self.result = directory / "app.fdata", directory / "result"
-        pipeline.merge([self.optimized.profile], self.fdata)
+        bolt_py.merge([self.optimized.profile], self.fdata)
         solved, names = counter_file.read_counter_file(self.optimized.profile).solve()
         nameless = replace(names, names=[f"{NAMELESS}{start:x}" for start in names.starts])
         with self.fdata.open("ab") as file:  # So that it also fits a copy without symbols.
@@ -186,7 +187,7 @@ class Samples:
 
         def use(data):
             options = AggregateOptions(pre_aggregated=True)
-            pipeline.aggregate(self.program, [self.write(data)], self.result, options)
+            bolt_py.aggregate(self.program, [self.write(data)], self.result, options)
 
         def parse(data):
             read_preaggregated(self.write(data), basic_events=False)
@@ -202,7 +203,7 @@ class Samples:
             return damage_bytes(data, rng, None if data == unpacked else [(0, 1000), (4096, 400)])
 
         def use(data):
-            pipeline.merge([self.write(pack_counters(data))] * 2, self.result)
+            bolt_py.merge([self.write(pack_counters(data))] * 2, self.result)
             self._optimize(pack_counters(data))
 
         def parse(data):
@@ -238,7 +239,7 @@ class Samples:
             table, section = TypeTable(), Reader.over(".gcc_except_table", data, address)
             for fde in fdes:
                 reader = section.at(fde.lsda - address, "the LSDA")
-                parse_lsda(reader, fde.start, fde.end, table, relocatable=True)
+                parse_lsda(reader, fde.start, fde.end, table, is_position_independent=True)
 
         return self._in_section(".gcc_except_table", parse)
 

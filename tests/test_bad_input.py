@@ -16,6 +16,7 @@ import pytest
 from damage import Samples, without_sections
 from toolchain import HAZARDS, PROGRAMS, build, instrument, optimize, run, symbols, tool, train
 
+import bolt_py
 from bolt_py import pipeline
 from bolt_py.cli import bolt, perf2bolt
 from bolt_py.elf import constants as c
@@ -25,7 +26,7 @@ from bolt_py.elf.headers import SECTION_HEADER
 from bolt_py.elf.relocations import RELA
 from bolt_py.elf.symbols import SYMBOL
 from bolt_py.options import InstrumentOptions
-from bolt_py.profile.counter_file import HEADER, Shape
+from bolt_py.profile.formats.counter_file import HEADER, Shape
 
 ASSORTED = PROGRAMS / "assorted.cpp"
 
@@ -183,7 +184,7 @@ def test_data_inside_code_gets_one_line(call, output, tmp_path):
 def test_bad_relocation(tmp_path, fault):
     program = build(ASSORTED, tmp_path / "app", "-Wl,--emit-relocs")
     profile, binary, named = tmp_path / "app.fdata", read_binary(program), symbols(program)
-    pipeline.merge([train(program)], profile)
+    bolt_py.merge([train(program)], profile)
     section = binary.section(".rela.text")
     rows = np.frombuffer(binary.content(section), RELA).copy()
     victim = np.flatnonzero((rows["place"] > named["catcher"]) & (rows["place"] < named["unused"]))[
@@ -258,7 +259,7 @@ def test_profile_of_another_build(samples, refused, call, output, tmp_path, kind
 def test_partly_stale_profile(samples, tmp_path):
     source, profile = tmp_path / "app.cpp", tmp_path / "app.fdata"
     source.write_text(ASSORTED.read_text().replace("if (x % 3 == 0)", "if (x % 12345 > total)"))
-    pipeline.merge([samples.optimized.profile], profile)
+    bolt_py.merge([samples.optimized.profile], profile)
     optimized = optimize(build(source, tmp_path / "app", "-pie", "-fPIE"), profile)
     stale = [f for f in optimized.result.functions if "does not fit" in f.reason]
     assert [f.name for f in stale] == ["pick"] and optimized.function("main").new_address

@@ -112,7 +112,7 @@ def test_a_failure_is_one_line_and_writes_nothing(words, status, message):
 
 
 def test_running_out_of_memory_is_one_line(monkeypatch):
-    monkeypatch.setattr("bolt_py.pipeline.read_binary", lambda _: bytes(1 << 60))
+    monkeypatch.setattr("bolt_py.elf.refusals.read_binary", lambda _: bytes(1 << 60))
     assert "out of memory" in optimize(status=1).stderr
 
 
@@ -134,7 +134,7 @@ def test_unwritable_standard_output(target):
 def test_a_signal_while_writing_leaves_no_file(number, monkeypatch, request):
     previous = signal.signal(number, signal.default_int_handler)  # A background job ignores it.
     request.addfinalizer(lambda: signal.signal(number, previous))
-    monkeypatch.setattr("bolt_py.pipeline.write_fdata", lambda *_: signal.raise_signal(number))
+    monkeypatch.setattr("bolt_py.merging.write_fdata", lambda *_: signal.raise_signal(number))
     before = sorted(os.listdir())
     said = call("merge-fdata", "app.counts", "-o", "out", status=128 + number)
     assert number.name in said.stderr and sorted(os.listdir()) == before

@@ -11,11 +11,11 @@ import pytest
 import toolchain
 from toolchain import PROGRAMS, run, symbols, tool
 
-from bolt_py.debug.update import update_debug_sections
+from bolt_py.arch.x86.decode import decode
+from bolt_py.dwarf.update import update_debug_sections
 from bolt_py.elf import address_map as kinds
 from bolt_py.elf.binary import parse_binary, read_binary
 from bolt_py.workers import Workers
-from bolt_py.x86.decode import decode
 
 C = [PROGRAMS / "lines.c", PROGRAMS / "lines_other.c"]
 CPP = [PROGRAMS / "lines.cpp"]

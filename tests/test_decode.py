@@ -7,11 +7,11 @@ import pytest
 from iced_x86 import Decoder, FlowControl, Mnemonic, OpKind, Register
 from toolchain import run, tool
 
+from bolt_py.arch.x86 import decode as x86
+from bolt_py.arch.x86 import listing
+from bolt_py.arch.x86.sweep import sweep_pieces, sweep_slowly
 from bolt_py.elf.binary import read_binary
 from bolt_py.elf.eh_frame import read_eh_frame
-from bolt_py.x86 import decode as x86
-from bolt_py.x86 import listing
-from bolt_py.x86.sweep import sweep_pieces, sweep_slowly
 
 SAMPLE_BYTES = 200_000
 COUNTED = (Mnemonic.LOOP, Mnemonic.LOOPE, Mnemonic.LOOPNE, Mnemonic.JRCXZ, Mnemonic.JECXZ)

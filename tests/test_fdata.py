@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from bolt_py.errors import BadInputError, BoltError
-from bolt_py.profile.fdata import MAX_LINE_LENGTH, read_fdata, write_fdata
+from bolt_py.profile.formats.fdata import MAX_LINE_LENGTH, read_fdata, write_fdata
 from bolt_py.profile.model import MAX_COUNT, Profile
 
 BRANCHES = b"""\

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bolt_py.profile import flow
-from bolt_py.profile.flow import infer_flow
+from bolt_py.profile.inference import flow
+from bolt_py.profile.inference.flow import infer_flow
 
 DIAMOND = [(0, 1, 0.75), (0, 2, 0.25), (1, 3, 1.0), (2, 3, 1.0)]
 LINE = [(0, 1, 1.0), (1, 2, 1.0), (2, 3, 1.0)]

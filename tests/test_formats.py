@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bolt_py import pipeline
+import bolt_py
 from bolt_py.elf.address_map import AddressMap, parse_address_map
 from bolt_py.elf.reader import Reader
 from bolt_py.errors import BadInputError
-from bolt_py.profile.fdata import read_fdata
+from bolt_py.profile.formats.fdata import read_fdata
 
 GOLDEN = Path(__file__).resolve().parent / "golden"
 COUNTERS = gzip.decompress((GOLDEN / "counters-v1.gz").read_bytes())
@@ -24,7 +24,7 @@ ADDRESS_MAP = (GOLDEN / "address-map-v1").read_bytes()
 
 def as_fdata(path):
     output = io.BytesIO()
-    pipeline.merge([path], output)
+    bolt_py.merge([path], output)
     return output.getvalue()
 
 

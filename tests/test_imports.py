@@ -6,7 +6,7 @@ import re
 from toolchain import ROOT
 
 PACKAGE = ROOT / "bolt_py"
-OWNERS = {"capstone": "x86", "keystone": "x86", "elftools": "debug", "rich": "cli"}
+OWNERS = {"capstone": "arch", "keystone": "arch", "elftools": "dwarf", "rich": "cli"}
 
 
 def imports():
@@ -29,7 +29,7 @@ def test_imports_point_down_the_documented_list():
 
 def test_the_verifier_shares_nothing_with_the_emitter():
     used = {name[1] for layer, name in imports() if (layer, name[0]) == ("verify", "bolt_py")}
-    assert used <= {"verify", "x86", "elf", "workers", "arrays", "errors"}
+    assert used <= {"verify", "arch", "elf", "workers", "arrays", "errors"}
 
 
 def test_each_library_has_one_user():

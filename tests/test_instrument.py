@@ -6,10 +6,11 @@ import subprocess
 import pytest
 from toolchain import HAZARDS, PROGRAMS, build, instrument, optimize, run, tool, train
 
+import bolt_py
 from bolt_py import pipeline
 from bolt_py.errors import BadInputError
 from bolt_py.options import InstrumentOptions
-from bolt_py.profile.fdata import read_fdata
+from bolt_py.profile.formats.fdata import read_fdata
 
 
 @pytest.fixture
@@ -19,7 +20,7 @@ def program(tmp_path):
 
 def merged(*profiles):
     output = profiles[0].with_name("merged.out")
-    pipeline.merge(profiles, output)
+    bolt_py.merge(profiles, output)
     return read_fdata(output).branches
 
 
@@ -100,7 +101,7 @@ def test_a_foreign_file_is_never_added_to(program, owner):
     assert calls(second) == expected(4800)
     if owner != "text":
         with pytest.raises(BadInputError, match="different binaries"):
-            pipeline.merge([counters, second], io.BytesIO())
+            bolt_py.merge([counters, second], io.BytesIO())
         with pytest.raises(BadInputError, match="another build"):
             optimize(program, counters)
 

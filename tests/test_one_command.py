@@ -15,8 +15,8 @@ from commands import PROGRAM, call, entries
 from toolchain import build, run, symbols, tool
 
 import bolt_py
+from bolt_py.application import namespace, speedup
 from bolt_py.cli.summaries import describe_measurement
-from bolt_py.training import namespace, speedup
 
 HELPER = "int helper(int x) { return x + 1; }"
 LIBRARY = """

@@ -7,6 +7,7 @@ import struct
 import pytest
 from toolchain import HAZARDS, build, optimize, run, symbols, tool, train
 
+import bolt_py
 from bolt_py import pipeline, workers
 from bolt_py.elf import address_map
 from bolt_py.elf.binary import read_binary
@@ -365,7 +366,7 @@ def test_counts_in_code_without_symbol_or_fde_are_not_stale(line, tmp_path):
     names, recording, fdata = symbols(program), tmp_path / "recording", tmp_path / "fdata"
     known = "S {0:x} 1000" if line[0] == "S" else "B X:0 {0:x} 1000 0"
     recording.write_text(f"{known.format(names['run'])}\n{line.format(names['uncovered'], 9000)}\n")
-    found = pipeline.aggregate(program, [recording], fdata, AggregateOptions(pre_aggregated=True))
+    found = bolt_py.aggregate(program, [recording], fdata, AggregateOptions(pre_aggregated=True))
     assert any("neither a symbol nor an FDE" in warning for warning in found.warnings)
     optimized = optimize(program, fdata)
     assert optimized.result.stale_share == 0

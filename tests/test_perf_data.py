@@ -19,11 +19,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from bolt_py.errors import BadInputError, BoltError
-from bolt_py.profile import perf, perf_counts, perf_records
 from bolt_py.profile.model import EXTERNAL, Target, combine
-from bolt_py.profile.perf import is_perf_data, read_perf_data
-from bolt_py.profile.perf_file import open_perf_file
-from bolt_py.profile.perf_samples import decode_samples
+from bolt_py.profile.perf import counts as perf_counts
+from bolt_py.profile.perf import reader as perf
+from bolt_py.profile.perf import records as perf_records
+from bolt_py.profile.perf.file import open_perf_file
+from bolt_py.profile.perf.reader import is_perf_data, read_perf_data
+from bolt_py.profile.perf.samples import decode_samples
 
 REAL = Path(__file__).resolve().parents[2] / "shared" / "perf-data"
 EXPECTED = json.loads((REAL / "expected.json").read_text()) if REAL.is_dir() else {}
@@ -235,7 +237,7 @@ def test_text_moved_to_anonymous_memory_still_counts(read):
 @pytest.mark.parametrize(
     ("target", "mappings", "bias"),
     [
-        (replace(APP, relocatable=False), [(0x1000, 0x3000, 0x1000)], 0),
+        (replace(APP, is_position_independent=False), [(0x1000, 0x3000, 0x1000)], 0),
         (replace(APP, segments=((0x8, 0x1008, 0x2000),)), [(0x1000, 0x3000, 0)], BIAS),
         (APP, [(0x1000, 0x1000, 0x1000), (0x2000, 0x2000, 0x2000)], BIAS),
         (

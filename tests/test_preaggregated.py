@@ -7,8 +7,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from bolt_py.errors import BadInputError, BoltError
+from bolt_py.profile.formats.preaggregated import read_preaggregated
 from bolt_py.profile.model import EXTERNAL, NO_SOURCE
-from bolt_py.profile.preaggregated import read_preaggregated
 
 CLEAN = b"""\
 E cycles:u

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from toolchain import PROGRAMS, ROOT, run, tool, train
 
-from bolt_py.debug.sample_profile import build_sample_profile
+from bolt_py.dwarf.sample_profile import build_sample_profile
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import read_binary
 from bolt_py.elf.symbols import read_symbols

@@ -6,7 +6,7 @@ import pytest
 from toolchain import HAZARDS, build, optimize, run, symbols, tool, train
 
 from bolt_py.emit import symbols as symbol_writer
-from bolt_py.reorder import budget, fitness
+from bolt_py.optimizer import budget, fitness
 
 SKEWED = r"""
 #include "hazard.h"

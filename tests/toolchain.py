@@ -22,9 +22,9 @@ LLVM = Path("/usr/lib/llvm-22/bin")
 
 
 def tool(name):
-    """The path of one of our commands, or of a system tool. Skips the test if it is missing."""
+    """The path of one of our commands, or of a system tool. scripts/test installs them all."""
     places = [str(Path(sys.executable).parent), str(LLVM), os.environ["PATH"]]
-    return shutil.which(name, path=os.pathsep.join(places)) or pytest.skip(f"needs {name}")
+    return shutil.which(name, path=os.pathsep.join(places)) or pytest.fail(f"needs {name}")
 
 
 def run(*command, check=True, **options):

@@ -10,7 +10,7 @@ from bolt_py.elf.demangle import demangle
 from bolt_py.results import AggregateResult, FunctionResult, InstrumentResult, OptimizeResult
 
 if TYPE_CHECKING:
-    from bolt_py.training.speedup import MeasureResult
+    from bolt_py.application.speedup import MeasureResult
 
 MAX_LISTED, MAX_NAME = 3, 70
 LISTED_SHARE = 0.0005
@@ -107,7 +107,7 @@ def describe_measurement(result: "MeasureResult") -> Iterator[str]:
 def _left_alone(functions: Sequence[FunctionResult], verbose: bool) -> Iterator[str]:
     from bolt_py.lift.cfg import DATA_IN_CODE
     from bolt_py.lift.regions import STUB
-    from bolt_py.reorder.budget import NEGLIGIBLE
+    from bolt_py.optimizer.budget import NEGLIGIBLE
 
     unremarkable = ("",) if verbose else ("", STUB, NEGLIGIBLE)
     left = [each for each in functions if each.reason not in unremarkable]

@@ -45,7 +45,7 @@ class Binary:
     sections: list[Section]
 
     @property
-    def relocatable(self) -> bool:
+    def is_position_independent(self) -> bool:
         """Whether it is loaded at an address that the system chooses."""
         return self.header.type == c.ET_DYN
 

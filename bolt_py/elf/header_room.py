@@ -56,7 +56,7 @@ def plan_headers(binary: Binary, added: int, referenced: Ints) -> HeaderPlan:
         if (evicted := _evict(binary, units, end)) is not None:
             return _keep_build_id(binary, units, evicted, size)
     fits = FILE_HEADER.size + size <= c.PAGE_SIZE and first.address >= LOWEST_ADDRESS + c.PAGE_SIZE
-    if fits and first.offset == 0 and not binary.relocatable:
+    if fits and first.offset == 0 and not binary.is_position_independent:
         return HeaderPlan(Where.IN_FRONT, size)
     return HeaderPlan(Where.IN_NEW_SEGMENT, size)
 

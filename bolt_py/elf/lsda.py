@@ -28,7 +28,7 @@ class TypeTable:
 
 
 def parse_lsda(
-    reader: Reader, start: int, end: int, table: TypeTable, relocatable: bool
+    reader: Reader, start: int, end: int, table: TypeTable, is_position_independent: bool
 ) -> list[CallSite]:
     """The call sites of the code from `start` to `end`. Their types are added to `table`."""
     base = start
@@ -61,7 +61,7 @@ def parse_lsda(
         if types_at is None:
             raise reader.error(f"the filter {number} without a type table")
         _read_filter(reader.at(types_at, "the type table"), type_encoding, number, table)
-    if relocatable and not type_encoding & pointers.PCREL and any(table.types.values()):
+    if is_position_independent and not type_encoding & pointers.PCREL and any(table.types.values()):
         raise reader.error("a type table that needs relocations")
     return sites
 

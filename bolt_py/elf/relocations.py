@@ -145,7 +145,9 @@ def _check_against_bytes(
     stubs = [area for area in binary.code_areas if "plt" in area.name]
     judged = (relative | absolute) & within(symbols.values[index], binary.code_areas)
     judged &= (symbols.entries["section"][index] != 0) & (symbols.types[index] != c.STT_GNU_IFUNC)
-    judged &= ~within(found + 4 * relative, stubs) & (subject.is_code or not binary.relocatable)
+    judged &= ~within(found + 4 * relative, stubs) & (
+        subject.is_code or not binary.is_position_independent
+    )
     bad = ~inside | (judged & ~agrees)
     touched = joined([places[bad], (values + 4 * relative)[bad & ~inside & known]])
     return places[inside & absolute & agrees], touched

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
+from bolt_py.arch.x86.encode import ALWAYS, branch_opcode, padding
 from bolt_py.elf.address_map import BRANCH, COPY, JUMP, PADDING
 from bolt_py.elf.binary import Binary
 from bolt_py.emit.fragment import CODE, INSERTED, LABEL, LOCK, Fragment, Snippet
 from bolt_py.emit.frames import describe_fragment
 from bolt_py.lift.function import Function
-from bolt_py.x86.encode import ALWAYS, branch_opcode, padding
 
 SHORT_SIZE = 2
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
+from bolt_py.arch.x86.encode import assemble
+from bolt_py.arch.x86.engine import disassemble
 from bolt_py.elf.lsda import CallSite, TypeTable
-from bolt_py.x86.encode import assemble
-from bolt_py.x86.engine import disassemble
 
 # What the target of a fixup is.
 CODE = 0  # An old address; its copy is meant, if it has one.

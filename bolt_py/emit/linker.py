@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from bolt_py.arch.x86.encode import TRAP
 from bolt_py.arrays import Ints, align_up, find, ints, spread, windows
 from bolt_py.elf.address_map import COPY, PADDING
 from bolt_py.emit.fragment import CODE, COUNTER, LOCK, Fragment
 from bolt_py.errors import UnsupportedError
 from bolt_py.lift.program import Program
 from bolt_py.lift.survey import READ, TAKEN
-from bolt_py.x86.encode import TRAP
 
 if TYPE_CHECKING:
     from array import array

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bolt_py.arch.x86 import decode as x86
+from bolt_py.arch.x86.encode import ALWAYS, JUMP_SIZE, TRAP, branch_opcode
+from bolt_py.arch.x86.engine import disassemble
 from bolt_py.arrays import Bools, Ints, between, distinct, find, ints, joined, windows
 from bolt_py.elf import address_map as kinds
 from bolt_py.elf.binary import Binary
@@ -15,9 +18,6 @@ from bolt_py.lift.function import Function, Slot
 from bolt_py.lift.program import Program
 from bolt_py.lift.regions import FILLER
 from bolt_py.lift.survey import BRANCHED, CALLED, JUMPED, READ, TAKEN
-from bolt_py.x86 import decode as x86
-from bolt_py.x86.encode import ALWAYS, JUMP_SIZE, TRAP, branch_opcode
-from bolt_py.x86.engine import disassemble
 
 LONGEST_READ = 8  # How far before a patch a read of code may start and still be noticed.
 MAX_POINTER_ALIGNMENT = 64
@@ -161,7 +161,7 @@ def pointer_alignment(address: int) -> int:
 def find_redirectable(program: Program) -> Ints:
     """The entries that are used as values, and of which every such use can be changed."""
     binary, words, survey = program.binary, program.pointers.words, program.survey
-    if not binary.relocatable and not program.static_relocations.present:
+    if not binary.is_position_independent and not program.static_relocations.present:
         return ints([])
     if binary.code_areas[-1].end in find_used_ends(binary, survey, program.pointers):
         return ints([])  # A pointer may be compared with `etext`.
@@ -203,7 +203,7 @@ def _may_have_prefix(program: Program, index: int) -> bool:
 def choose_redirected(program: Program, placement: Placement, entries: Ints) -> Translation:
     """`entries` are sorted, redirectable and copied."""
     new = placement.copies(entries)
-    keep = (new < 1 << 31) | program.binary.relocatable
+    keep = (new < 1 << 31) | program.binary.is_position_independent
     return Translation(entries[keep], new[keep])
 
 

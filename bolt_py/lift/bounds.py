@@ -4,12 +4,12 @@ import re
 
 import numpy as np
 
+from bolt_py.arch.x86.engine import REGISTERS, disassemble
 from bolt_py.arrays import Ints, find, ints, joined
 from bolt_py.elf.binary import Binary
 from bolt_py.lift.data_pointers import DataPointers
 from bolt_py.lift.regions import Regions
 from bolt_py.lift.survey import TAKEN, Survey
-from bolt_py.x86.engine import REGISTERS, disassemble
 
 MAX_MEASURED = 16 << 10  # Bytes from a function to the marker of its end.
 NEARBY = 32  # Bytes from one instruction of a subtraction to the next.
@@ -55,7 +55,7 @@ def _are_subtracted(binary: Binary, regions: Regions, first: int, second: int, e
     if region is None or end > region.end:
         return False
     if SUB_IMMEDIATE.fullmatch(binary.read(second - 2, 2)):
-        return not binary.relocatable
+        return not binary.is_position_independent
     start = first + 4
     code = binary.read(start, min(end + NEARBY, region.end) - start)
     if not SUB_REGISTERS.search(code, end - start):

@@ -6,13 +6,13 @@ from itertools import compress, count, pairwise
 
 import numpy as np
 
+from bolt_py.arch.x86 import decode as x86
+from bolt_py.arch.x86.flags import flag_effects
 from bolt_py.arrays import between
 from bolt_py.lift.function import Block, Doubt, Function
 from bolt_py.lift.jump_tables import resolve_jumps
 from bolt_py.lift.program import Program
 from bolt_py.lift.unwind import read_unwind
-from bolt_py.x86 import decode as x86
-from bolt_py.x86.flags import flag_effects
 
 DATA_IN_CODE = "data or unknown instructions inside its code"
 # A comparison with the stack limit at %fs:0x70. __morestack then resumes one byte after its call.

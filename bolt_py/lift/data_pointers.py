@@ -56,7 +56,7 @@ def find_data_pointers(
         and not area.name.startswith(METADATA)
     ]
     parts = [_relocated_words(symbols, dynamic)]
-    if not binary.relocatable:
+    if not binary.is_position_independent:
         parts += [_matching_words(binary, area, static) for area in areas]
     words = Words(*(joined([getattr(p, column.name) for p in parts]) for column in fields(Words)))
     ends = np.intersect1d(words.target, ints([area.end for area in binary.code_areas]))

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
+from bolt_py.arch.x86 import decode as x86
 from bolt_py.elf.cfi import Row
 from bolt_py.elf.lsda import CallSite, TypeTable
 from bolt_py.lift.regions import Region
-from bolt_py.x86 import decode as x86
 
 if TYPE_CHECKING:
     import networkx as nx

@@ -10,12 +10,12 @@ import re
 
 import numpy as np
 
+from bolt_py.arch.x86 import decode as x86
+from bolt_py.arch.x86.engine import REGISTERS, disassemble
 from bolt_py.arrays import between, find
 from bolt_py.elf import constants as c
 from bolt_py.lift.function import Function, IndirectJump, Slot, Table
 from bolt_py.lift.program import Program
-from bolt_py.x86 import decode as x86
-from bolt_py.x86.engine import REGISTERS, disassemble
 
 LOOK_BACK = 16  # Instructions.
 MAX_ENTRIES = 1 << 20

@@ -9,7 +9,6 @@ import numpy as np
 
 from bolt_py.arrays import Ints, distinct, find, ints, joined
 from bolt_py.elf import constants as c
-from bolt_py.elf.address_map import COUNTERS_MAGIC, MAP_MAGIC, find_marked_segment
 from bolt_py.elf.binary import Binary
 from bolt_py.elf.cfi import starts_inside_frame
 from bolt_py.elf.eh_frame import EhFrame, read_eh_frame
@@ -21,7 +20,7 @@ from bolt_py.elf.relocations import (
     read_static_relocations,
 )
 from bolt_py.elf.symbols import SymbolTable, read_symbols
-from bolt_py.errors import BadInputError, UnsupportedError
+from bolt_py.errors import UnsupportedError
 from bolt_py.lift import bounds
 from bolt_py.lift.data_pointers import DataPointers, find_data_pointers, within
 from bolt_py.lift.regions import NAMELESS, Region, Regions, discover_regions
@@ -31,7 +30,6 @@ from bolt_py.workers import Workers
 COLD_NAME = re.compile(r"\.cold(\.\d+)?(/\d+)?$")
 # A callee that pops its return address, or loads it and returns.
 PC_THUNK = re.compile(rb"\x41?[\x58-\x5f]|[\x48\x4c]\x8b[\x04\x0c\x14\x1c\x24\x2c\x34\x3c]\x24\xc3")
-GO_SECTIONS = (".gopclntab", ".data.rel.ro.gopclntab", ".go.buildinfo", ".note.go.buildid")
 
 
 @dataclass(frozen=True)
@@ -137,21 +135,6 @@ class Program:
         """Compute what workers will need, so that they share it."""
         _ = self.known_places, self.side_entrances, self.cold_parts, self.regions.padded_ends
         _ = self.pc_thunks, self.loaded
-
-
-def check_supported(binary: Binary) -> None:
-    """Refuse what no choice of functions would make safe."""
-    for magic, made in ((MAP_MAGIC, "optimized"), (COUNTERS_MAGIC, "instrumented")):
-        if find_marked_segment(binary, magic):
-            raise BadInputError(f"{binary.path}: already {made} by bolt; give it the original file")
-    if any(map(binary.section, GO_SECTIONS)) or any(n.owner == b"Go" for n in binary.notes):
-        raise UnsupportedError(
-            f"{binary.path}: a Go binary, whose runtime finds its code through tables of its own"
-        )
-    if binary.section(".llvm_stackmaps"):
-        raise UnsupportedError(f"{binary.path}: its runtime finds code through .llvm_stackmaps")
-    if not binary.code_areas:
-        raise BadInputError(f"{binary.path}: it holds no code; is it a separate debug file?")
 
 
 def read_program(binary: Binary, workers: Workers) -> Program:

@@ -11,13 +11,13 @@ from functools import partial
 
 import numpy as np
 
+from bolt_py.arch.x86 import decode as x86
+from bolt_py.arch.x86 import flags
 from bolt_py.arrays import Bools, Ints, distinct, find, ints, joined, windows
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
 from bolt_py.lift.regions import Regions
 from bolt_py.workers import Workers
-from bolt_py.x86 import decode as x86
-from bolt_py.x86 import flags
 
 CALLED, JUMPED, BRANCHED, TAKEN, READ = range(5)  # TAKEN: the address itself is the value.
 ENTRY_ZONE = 9  # An endbr64 and a jump.
@@ -96,7 +96,7 @@ def _sweep(
     relative = References(field, end, code.target, use)[sound & refers & ~local]
 
     numbers = []
-    if not binary.relocatable:
+    if not binary.is_position_independent:
         lowest, last = binary.loads[0].address, binary.loads[-1]
         for position, uses in (
             (code.displacement, use),
@@ -142,7 +142,7 @@ def _guess(binary: Binary, starts: Ints, ends: Ints) -> Ints:
             far = here + 5 + word[at + 1]
             found += [far[near], (here + 2 + byte[at + 1].view(np.int8))[short]]
             found += [far[this & 0xC7 == 5] + immediate for immediate in (0, 1, 2, 4)]
-            if not binary.relocatable:
+            if not binary.is_position_independent:
                 found.append(distinct(word[at].astype(np.int64)))
     return distinct(*found)
 

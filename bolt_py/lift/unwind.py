@@ -25,7 +25,7 @@ def read_unwind(program: Program, parts: list[Region]) -> Unwind | None:
             personality = bool(cie.personality_encoding & pointers.INDIRECT), cie.personality
             if unwind.personality not in (None, personality):
                 raise Doubt("its parts have different personality routines")
-            if binary.relocatable and not cie.personality_encoding & pointers.PCREL:
+            if binary.is_position_independent and not cie.personality_encoding & pointers.PCREL:
                 raise Doubt("the pointer to its personality routine needs a relocation")
             unwind.personality = personality
         try:
@@ -36,7 +36,9 @@ def read_unwind(program: Program, parts: list[Region]) -> Unwind | None:
             if fde.lsda:
                 reader = binary.reader(fde.lsda, "the LSDA")
                 bounds = fde.start, fde.end
-                unwind.sites += parse_lsda(reader, *bounds, unwind.types, binary.relocatable)
+                unwind.sites += parse_lsda(
+                    reader, *bounds, unwind.types, binary.is_position_independent
+                )
             elif has_lsda:  # Exceptions pass through a part that has none.
                 unwind.sites.append(CallSite(fde.start, fde.end, 0, ()))
         except BadInputError as error:

@@ -10,6 +10,7 @@ from bolt_py.arrays import Ints, find_range
 from bolt_py.lift.program import Program
 from bolt_py.profile.model import EXTERNAL, Profile, no_rows, sum_rows
 
+NOTED_UNDESCRIBED_SHARE = 0.01
 MAX_OFFSET = 1 << 40
 TOTAL_BITS = 48  # Leaves room in 64 bits for the sums and products of counts.
 
@@ -104,3 +105,13 @@ def to_addresses(named: Profile, address_of: Callable[[str], int | None]) -> Add
         named.events,
         unmatched,
     )
+
+
+def undescribed_warnings(profile: AddressProfile) -> list[str]:
+    share = profile.undescribed / max(1, profile.undescribed + profile.total)
+    if share < NOTED_UNDESCRIBED_SHARE:
+        return []
+    return [
+        f"{share:.1%} of the recording is in code that has neither a symbol nor an FDE, and "
+        "cannot move; use the file as it was before stripping"
+    ]

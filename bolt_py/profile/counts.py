@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from bolt_py.arch.x86 import decode as x86
 from bolt_py.arrays import Bools, Ints, joined, windows
 from bolt_py.elf.binary import Binary
 from bolt_py.lift.function import Doubt, Function
 from bolt_py.lift.program import Program
 from bolt_py.profile.addresses import AddressProfile
 from bolt_py.profile.model import EXTERNAL
-from bolt_py.x86 import decode as x86
 
 STALE = "its profile does not fit its code"
 MAX_MISMATCHING_SHARE = 0.1  # Hardware records a few impossible branches.

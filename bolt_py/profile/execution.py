@@ -10,7 +10,7 @@ from bolt_py.lift.function import Doubt
 from bolt_py.lift.program import Program
 from bolt_py.profile.addresses import AddressProfile
 from bolt_py.profile.counts import Records, group_records
-from bolt_py.profile.inference import count_function
+from bolt_py.profile.inference.samples import count_function
 from bolt_py.profile.model import Recording, no_rows
 from bolt_py.workers import Workers
 

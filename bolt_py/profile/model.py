@@ -80,7 +80,7 @@ class Target:
 
     name: str  # The base name.
     build_id: bytes  # Empty if it has none.
-    relocatable: bool  # A PIE or a shared library.
+    is_position_independent: bool  # A PIE or a shared library.
     segments: tuple[tuple[int, int, int], ...]  # (p_offset, p_vaddr, p_filesz), executable only.
 
 

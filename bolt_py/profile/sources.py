@@ -13,11 +13,11 @@ from bolt_py.files import open_input
 from bolt_py.lift.program import Program
 from bolt_py.options import AggregateOptions
 from bolt_py.profile.addresses import AddressProfile, names_of, to_addresses, to_names
-from bolt_py.profile.counter_file import CounterFile, code_digest, read_counter_file
-from bolt_py.profile.fdata import read_fdata
+from bolt_py.profile.formats.counter_file import CounterFile, code_digest, read_counter_file
+from bolt_py.profile.formats.fdata import read_fdata
+from bolt_py.profile.formats.preaggregated import read_preaggregated
 from bolt_py.profile.model import Profile, Recording, Target, combine
-from bolt_py.profile.perf import is_perf_data, read_perf_data
-from bolt_py.profile.preaggregated import read_preaggregated
+from bolt_py.profile.perf.reader import is_perf_data, read_perf_data
 from bolt_py.profile.traces import aggregate_recording
 from bolt_py.workers import Workers
 
@@ -52,7 +52,9 @@ def read_recordings(
     code = [(s.offset, s.address, s.file_size) for s in binary.loads if s.flags & c.PF_X]
     read = partial(
         read_perf_data,
-        target=Target(binary.path.resolve().name, binary.build_id, binary.relocatable, tuple(code)),
+        target=Target(
+            binary.path.resolve().name, binary.build_id, binary.is_position_independent, tuple(code)
+        ),
         basic_events=options.basic_events,
         ignore_build_id=options.ignore_build_id,
         pid=options.pid,
@@ -87,41 +89,6 @@ def apply_source(program: Program, source: Source, workers: Workers) -> AddressP
     if isinstance(source, CounterFile):
         return source.solve()[0]
     return to_addresses(source, program.regions.address_of)
-
-
-def list_profiles(paths: Sequence[Path]) -> list[Path]:
-    """Directories stand for the files in them, hidden ones aside."""
-    found = []
-    for path in paths:
-        inside = [p for p in sorted(path.rglob("*")) if p.is_file() and not p.name.startswith(".")]
-        if path.is_dir() and not inside:
-            raise BadInputError(f"{path}: the directory holds no profile")
-        found += inside or [path]
-    return found
-
-
-def merge_profiles(paths: Sequence[Path], workers: Workers) -> Profile:
-    """Counter files of one instrumented binary are added up first, and solved once."""
-    merged = Profile()
-    counters: dict[bytes, CounterFile] = {}
-    for done, path in enumerate(paths):
-        workers.report("Merging", done, len(paths))
-        kind = kind_of(path, Kind.FDATA)
-        if kind is Kind.PERF_DATA:
-            raise BadInputError(f"{path}: perf.data needs its binary; convert it with perf2bolt")
-        if kind is Kind.FDATA:
-            read_fdata(path, merged)
-            continue
-        new = read_counter_file(path)
-        for other in counters.values():
-            if other.code_digest != new.code_digest:
-                raise BadInputError(f"{path} and {other.path} are profiles of different binaries")
-        if counters.setdefault(new.identity, new) is not new:
-            counters[new.identity].add(new)
-    for summed in counters.values():
-        merged.merge(to_names(*summed.solve()), str(summed.path))
-    workers.report("Merging", len(paths), len(paths))
-    return merged
 
 
 def read_counted(

@@ -8,6 +8,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from bolt_py.arch.x86 import decode as x86
 from bolt_py.arrays import Ints, distinct, find_range, windows
 from bolt_py.lift.cfg import lift_functions
 from bolt_py.lift.data_pointers import within
@@ -17,7 +18,6 @@ from bolt_py.lift.regions import FILLER
 from bolt_py.profile.addresses import AddressProfile
 from bolt_py.profile.model import EXTERNAL, NO_SOURCE, Recording, sum_rows
 from bolt_py.workers import Workers
-from bolt_py.x86 import decode as x86
 
 RETURNS = (0xC3, 0xC2)
 PREFIXED_RETURNS = (0xC3F3, 0xC3F2)  # rep ret and bnd ret, read as 16-bit numbers.

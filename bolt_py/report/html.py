@@ -11,10 +11,10 @@ from bolt_py.elf.demangle import demangle
 from bolt_py.lift.cfg import DATA_IN_CODE
 from bolt_py.lift.regions import STUB, UNBOUNDED
 from bolt_py.lift.selection import SKIPPED
+from bolt_py.optimizer.budget import NEGLIGIBLE
+from bolt_py.optimizer.fitness import LAID_OUT
+from bolt_py.optimizer.rewrite import CACHE_LINE
 from bolt_py.profile.counts import STALE
-from bolt_py.reorder.budget import NEGLIGIBLE
-from bolt_py.reorder.fitness import LAID_OUT
-from bolt_py.reorder.rewrite import CACHE_LINE
 from bolt_py.report.statistics import Heat, heat_by_unit
 from bolt_py.results import FunctionResult, OptimizeResult
 

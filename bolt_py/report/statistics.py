@@ -10,8 +10,8 @@ from bolt_py.arrays import Ints, joined
 from bolt_py.elf.constants import PAGE_SIZE
 from bolt_py.emit.linker import Placement
 from bolt_py.lift.program import Program
-from bolt_py.reorder.functions import Outcome
-from bolt_py.reorder.rewrite import CACHE_LINE
+from bolt_py.optimizer.functions import Outcome
+from bolt_py.optimizer.rewrite import CACHE_LINE
 from bolt_py.results import BranchStatistics, Footprint, FunctionResult
 
 COVERED = 0.99

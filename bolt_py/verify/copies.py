@@ -10,6 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from bolt_py.arch.x86 import listing as x86
 from bolt_py.arrays import Bools, Bytes, Ints, distinct, find, find_range, ints, joined, spread
 from bolt_py.elf import address_map as maps
 from bolt_py.elf import constants as c
@@ -17,7 +18,6 @@ from bolt_py.verify.subject import NOWHERE, Subject, read_integers
 from bolt_py.verify.values import Redirections, holds_immediate
 from bolt_py.verify.walk import glimpse, settle
 from bolt_py.workers import BATCH_BYTES, Workers
-from bolt_py.x86 import listing as x86
 
 CALL_THROUGH_RIP, JUMP_THROUGH_RIP, BND = 0x15FF, 0x25FF, 0xF2
 IMMEDIATE_SIZES = (0, 1, 2, 4)
@@ -175,7 +175,7 @@ def _changed_immediate(
     masked = bytearray(old_bytes)
     if (field := int(fields[row]) - address) > 0:
         masked[field : field + 4] = new_bytes[field : field + 4]
-    for at in () if subject.original.relocatable else (size - 4, size - 8):
+    for at in () if subject.original.is_position_independent else (size - 4, size - 8):
         before, after = (int.from_bytes(b[at : at + 4], "little") for b in (old_bytes, new_bytes))
         if (
             at > 0

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bolt_py.arch.x86 import listing as x86
 from bolt_py.arrays import Bools, Ints, find
 from bolt_py.elf import address_map as maps
 from bolt_py.verify.copies import NewCode
 from bolt_py.verify.subject import NOWHERE, Subject, read_integers
 from bolt_py.verify.walk import ENDBR64, glimpse, settle
-from bolt_py.x86 import listing as x86
 
 ROWS_AT_ONCE = 1 << 16
 

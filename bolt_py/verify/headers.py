@@ -71,7 +71,7 @@ def _check_loads(subject: Subject) -> None:
 def _keeps(subject: Subject, old: Segment, new: Segment) -> bool:
     """The first segment of a fixed-address file may have grown downwards by whole pages."""
     growth = old.address - new.address
-    may_grow = old is subject.original.loads[0] and not subject.original.relocatable
+    may_grow = old is subject.original.loads[0] and not subject.original.is_position_independent
     if growth and not (may_grow and growth > 0 and growth % c.PAGE_SIZE == 0):
         return False
     grown = old.flags, old.file_size + growth, old.memory_size + growth

@@ -9,13 +9,13 @@ from functools import partial
 
 import numpy as np
 
+from bolt_py.arch.x86 import listing as x86
 from bolt_py.arrays import Bools, Ints, distinct, find, find_range, ints, joined, windows
 from bolt_py.elf import address_map as maps
 from bolt_py.verify.flow import Flow
 from bolt_py.verify.subject import Subject, read_integers
 from bolt_py.verify.values import Redirections, holds_immediate, refuse_stale
 from bolt_py.workers import Workers
-from bolt_py.x86 import listing as x86
 
 SCAN_SIZE = 1 << 20
 LEA_OPCODE = 0x8D
@@ -36,7 +36,7 @@ def read_code_patches(flow: Flow) -> Redirections:
     lea = _looks_like_lea(subject, places)
     flow.require(places[~lea], new[~lea], old[~lea], "the patched branch")
     numbers = subject.patched(maps.IMMEDIATE)
-    fixed = np.full(len(numbers), not subject.original.relocatable)
+    fixed = np.full(len(numbers), not subject.original.is_position_independent)
     subject.require(fixed, numbers, "an immediate cannot hold an address in this file")
     immediates = Redirections(numbers, *(read_integers(file, numbers, "<u4") for file in files))
     return Redirections.join([Redirections(places[lea], old[lea], new[lea]), immediates])
@@ -46,7 +46,7 @@ def check_stale_copies(flow: Flow, redirected: Ints) -> None:
     subject, code = flow.subject, flow.code.listing
     leas = code[code.uses_rip & (code.kind == x86.LEA)]
     refuse_stale(subject, redirected, leas.address, leas.target, "a lea")
-    if not subject.original.relocatable and len(redirected):
+    if not subject.original.is_position_independent and len(redirected):
         _refuse_stale_immediates(subject, redirected, code[(code.size > 4) & ~code.is_branch])
 
 
@@ -100,7 +100,7 @@ def _scan(subject: Subject, redirected: Ints, spans: list[tuple[int, int]]) -> I
             found.append(low + operands[_lands(subject, targets + immediate_size)])
         is_lea = before[form == MODRM] == LEA_OPCODE
         found.append(low + operands[is_lea][find(redirected, targets[is_lea]) >= 0])
-        if len(redirected) and not subject.original.relocatable:
+        if len(redirected) and not subject.original.is_position_independent:
             numbers = word[: high - low]
             at = np.flatnonzero((numbers >= redirected[0]) & (numbers <= redirected[-1]))
             found.append(low + at[find(redirected, numbers[at].astype(np.int64)) >= 0])
@@ -173,7 +173,7 @@ def _check_references(subject: Subject, redirected: Ints, code: x86.Listing) -> 
         raise subject.error_at(target, f"the instruction at {site:#x} lands inside the entry patch")
     leas = code[code.uses_rip & (code.kind == x86.LEA)]
     refuse_stale(subject, redirected, leas.address, leas.target, "a lea")
-    if not subject.original.relocatable:
+    if not subject.original.is_position_independent:
         _refuse_stale_immediates(subject, redirected, code[(code.size > 4) & ~code.is_branch])
 
 

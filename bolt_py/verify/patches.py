@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from bolt_py.arch.x86 import listing as x86
 from bolt_py.arrays import Ints, find, ints, joined
 from bolt_py.elf import address_map as maps
 from bolt_py.elf import constants as c
@@ -16,7 +17,6 @@ from bolt_py.verify.image import Evictions
 from bolt_py.verify.subject import Subject, read_integers
 from bolt_py.verify.values import Redirections, relocation_targets
 from bolt_py.verify.walk import ENDBR64
-from bolt_py.x86 import listing as x86
 
 JMP_REL32 = 0xE9
 JUMP_SIZE = maps.PATCH_SIZES[maps.ENTRY]
@@ -64,7 +64,7 @@ def check_table_entries(flow: Flow, evictions: Evictions) -> None:
 
 def read_pointer_patches(subject: Subject, evictions: Evictions) -> Redirections:
     original, places = subject.original, subject.patched(maps.POINTER)
-    if original.relocatable and len(places):
+    if original.is_position_independent and len(places):
         rows, symbols = read_dynamic_relocations(original), subject.functions.dynamic_symbols
         own = np.isin(rows.types, (c.R_X86_64_RELATIVE, c.R_X86_64_IRELATIVE))
         values = symbols.offset + 8 + SYMBOL.itemsize * np.flatnonzero(symbols.has_address)
@@ -104,7 +104,9 @@ def _old_landing_pads(subject: Subject) -> Ints:
         if fde.lsda and (number in patched or original.read(fde.lsda, 1) != bytes([OMIT])):
             try:
                 reader = original.reader(fde.lsda, "the LSDA")
-                sites = parse_lsda(reader, fde.start, fde.end, TypeTable(), relocatable=False)
+                sites = parse_lsda(
+                    reader, fde.start, fde.end, TypeTable(), is_position_independent=False
+                )
             except BadInputError:
                 continue  # A damaged LSDA names no target. Moving its code fails elsewhere.
             pads += [site.landing_pad % (1 << 63) for site in sites]

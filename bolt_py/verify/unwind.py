@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bolt_py.arch.x86 import listing as x86
 from bolt_py.arrays import Bools, Ints, distinct, ints, spread
 from bolt_py.elf import address_map as maps
 from bolt_py.elf import pointers
@@ -22,7 +23,6 @@ from bolt_py.verify.flow import Flow, continues_previous, runs_on
 from bolt_py.verify.functions import FdeIndex
 from bolt_py.verify.subject import NOWHERE, Subject
 from bolt_py.workers import Workers
-from bolt_py.x86 import listing as x86
 
 PASS_THROUGH = 0  # The number of the handling that lets every exception by.
 KEEPS_FRAME = (x86.CALL, x86.INDIRECT_CALL, x86.JCC)
@@ -57,7 +57,9 @@ class Unwinding:
     handlings: Timeline = field(default_factory=Timeline)
     pads: Timeline = field(default_factory=Timeline)
 
-    def add(self, frame: EhFrame, fde: Fde, lsda: Reader | None, relocatable: bool) -> None:
+    def add(
+        self, frame: EhFrame, fde: Fde, lsda: Reader | None, is_position_independent: bool
+    ) -> None:
         """FDEs must come in the order of their addresses."""
         for address, row in read_rows(frame, fde):
             key = row[2:] if row.cfa_expression else row
@@ -69,7 +71,7 @@ class Unwinding:
             return
         gap, table = (personality, "no call site"), TypeTable()
         self._handle(fde.start, 0, gap)
-        for site in parse_lsda(lsda, fde.start, fde.end, table, relocatable):
+        for site in parse_lsda(lsda, fde.start, fde.end, table, is_position_independent):
             actions = tuple(_meaning(number, table) for number in site.filters)
             handling = personality, bool(site.landing_pad), actions
             self._handle(site.start, site.landing_pad, handling if any(handling[1:]) else None)
@@ -142,10 +144,15 @@ def _read_both(
     new, old, original = Unwinding(numbers), Unwinding(numbers), subject.original
     try:
         for fde in fdes:
-            new.add(frame, fde, _new_lsda(tables, fde) if fde.lsda else None, original.relocatable)
+            new.add(
+                frame,
+                fde,
+                _new_lsda(tables, fde) if fde.lsda else None,
+                original.is_position_independent,
+            )
         for fde in (subject.functions.index.fdes[owner] for owner in owners.tolist()):
             lsda = original.reader(fde.lsda, "the LSDA") if fde.lsda else None
-            old.add(subject.functions.frame, fde, lsda, original.relocatable)
+            old.add(subject.functions.frame, fde, lsda, original.is_position_independent)
     except BadInputError as error:
         raise subject.error_at(fde.start, f"its unwind data cannot be read ({error})") from error
     return new, old

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bolt_py.arch.x86 import listing as x86
 from bolt_py.arrays import Ints, find, joined
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
 from bolt_py.elf.relocations import read_dynamic_relocations
 from bolt_py.elf.symbols import SymbolTable, read_symbols
 from bolt_py.verify.subject import Subject
-from bolt_py.x86 import listing as x86
 
 DATA_TYPES = (c.SHT_PROGBITS, c.SHT_INIT_ARRAY, c.SHT_FINI_ARRAY, c.SHT_PREINIT_ARRAY)
 UNWIND_SECTIONS = (".eh_frame", ".gcc_except_table", ".sframe")
@@ -83,7 +83,7 @@ def check_stale_data(subject: Subject, redirected: Ints) -> None:
     refuse_stale(subject, redirected, places[kept], targets[kept], "a relocation")
     exported = symbols.values[symbols.has_address]
     refuse_stale(subject, redirected, exported, exported, "a dynamic symbol")
-    for area in () if output.relocatable else subject.original.areas:
+    for area in () if output.is_position_independent else subject.original.areas:
         if area.is_code or area.type not in DATA_TYPES or area.name.startswith(UNWIND_SECTIONS):
             continue
         for low in range(area.address + -area.address % 8, area.end, 8 * WORDS_AT_ONCE):

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bolt_py.arch.x86 import listing as x86
 from bolt_py.arrays import Ints, windows
 from bolt_py.elf.binary import Binary
 from bolt_py.verify.subject import NOWHERE
-from bolt_py.x86 import listing as x86
 
 ENDBR64 = 0xFA1E0FF3
 ENDLESS = NOWHERE + 1  # The destination of a loop of nothing but no-ops and jumps.

@@ -1,0 +1,124 @@
+"""Timing a command on a binary and on its optimized copy.
+
+Runs in a row can differ by more than the gain, so the two take turns (AB, BA, AB, ...), each pair
+gives a ratio of CPU times, and the result is the median ratio with the sign test's interval, which
+assumes nothing about the noise. Runs never overlap, since the command may write files.
+"""
+
+import hashlib
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryFile
+from time import monotonic
+from typing import NamedTuple
+
+from bolt_py.application.launch import Ending, Launch, check_command
+from bolt_py.application.stand_in import stand_in
+from bolt_py.errors import TrainingError
+from bolt_py.files import PathLike
+from bolt_py.workers import Progress, Workers
+
+MIN_PAIRS, MAX_PAIRS = 6, 30  # Fewer than 6 give no 95% interval.
+BUDGET_SECONDS = 30
+SHORT_SECONDS = 0.05
+STDIN = Path("/dev/stdin")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeasureResult:
+    speedup: float
+    """The median, over pairs of runs, of the original's CPU time divided by the copy's."""
+    low: float
+    """With `high`, a 95% confidence interval. There is a gain if this is above 1."""
+    high: float
+    pairs: int
+    seconds_before: float
+    seconds_after: float
+    output_compared: bool
+    """False if the original's own output differs from run to run."""
+    warnings: tuple[str, ...] = ()
+
+
+class _Run(NamedTuple):
+    ending: Ending
+    output_digest: bytes
+
+
+def measure(
+    binary: PathLike,
+    optimized: PathLike,
+    command: Sequence[str],
+    *,
+    progress: Progress | None = None,
+) -> MeasureResult:
+    """Run `command` 6 to 30 times on each file. Raises TrainingError if they disagree."""
+    check_command(command)
+    binary, optimized = Path(binary), Path(optimized)
+    # The original gets a stand-in too, so that both pay the same for it.
+    with stand_in(binary, binary, command) as old, stand_in(binary, optimized, command) as new:
+        before, after = _take_turns(old, new, optimized, Workers(progress=progress))
+    outputs = {run.output_digest for run in before}
+    if len(outputs) == 1 and {run.output_digest for run in after} != outputs:
+        raise TrainingError(f"the command prints something else with {optimized}; do not use it")
+    old_times, new_times = ([run.ending.cpu_seconds for run in runs] for runs in (before, after))
+    ratios = sorted(old / max(new, 1e-6) for old, new in zip(old_times, new_times))
+    doubts = {
+        "the command's output differs from run to run, so it was not compared": len(outputs) > 1,
+        "the command is too short to time well": median(old_times) < SHORT_SECONDS,
+        "a pipe cannot be read again, so the timed runs had no standard input": STDIN.is_fifo(),
+    }
+    outside = count_outside_interval(len(ratios))
+    return MeasureResult(
+        speedup=median(ratios),
+        low=ratios[outside],
+        high=ratios[-1 - outside],
+        pairs=len(ratios),
+        seconds_before=median(old_times),
+        seconds_after=median(new_times),
+        output_compared=len(outputs) == 1,
+        warnings=tuple(text for text, applies in doubts.items() if applies),
+    )
+
+
+def count_outside_interval(size: int) -> int:
+    """How many values at each end of a sorted sample lie outside its median's 95% interval."""
+    outside = 0
+    while 2 * sum(math.comb(size, below) for below in range(outside + 2)) <= 0.05 * 2**size:
+        outside += 1
+    return outside
+
+
+def _take_turns(
+    old: Launch, new: Launch, optimized: Path, workers: Workers
+) -> tuple[list[_Run], list[_Run]]:
+    before: list[_Run] = []
+    after: list[_Run] = []
+    turns = [(old, before, "the original"), (new, after, str(optimized))]
+    start, pairs = monotonic(), MIN_PAIRS
+    while len(before) < pairs:
+        workers.report("Measuring", len(before), pairs)
+        for launch, runs, name in turns:
+            runs.append(_run(launch))
+            if runs[-1].ending.status:
+                raise TrainingError(f"in a timed run with {name}, the command {runs[-1].ending}")
+        turns.reverse()
+        if len(before) == 1:  # The number of runs must not depend on how they come out.
+            pairs = max(MIN_PAIRS, min(MAX_PAIRS, int(BUDGET_SECONDS / (monotonic() - start))))
+    workers.report("Measuring", pairs, pairs)
+    return before, after
+
+
+def _run(launch: Launch) -> _Run:
+    """If standard input is a file, each run reads it from the start."""
+    with (
+        open(STDIN if STDIN.is_file() else os.devnull, "rb") as stdin,
+        TemporaryFile() as stdout,
+        open(os.devnull, "wb") as stderr,
+    ):
+        ending = launch.run(stdin, stdout, stderr)
+        stdout.seek(0)
+        return _Run(ending, hashlib.file_digest(stdout, "sha256").digest())

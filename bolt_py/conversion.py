@@ -1,0 +1,95 @@
+"""The operation behind `perf2bolt`, as the list of its phases."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from bolt_py.elf.refusals import read_input
+from bolt_py.errors import BadInputError
+from bolt_py.files import PathLike, as_paths, check_outputs, open_output
+from bolt_py.lift.program import read_program
+from bolt_py.lift.regions import UNBOUNDED
+from bolt_py.options import AggregateOptions
+from bolt_py.profile import sources
+from bolt_py.profile.addresses import names_of, to_names, undescribed_warnings
+from bolt_py.profile.execution import counted_execution, recorded_execution
+from bolt_py.profile.formats.fdata import write_fdata
+from bolt_py.profile.model import Recording
+from bolt_py.profile.traces import Aggregation, aggregate_recording
+from bolt_py.results import (
+    AggregateResult,
+)
+from bolt_py.workers import Progress, Workers
+
+MAX_MISMATCHING_SHARE = 0.1
+
+
+def aggregate(
+    binary: PathLike,
+    recordings: Sequence[PathLike],
+    output: PathLike,
+    options: AggregateOptions | None = None,
+    *,
+    progress: Progress | None = None,
+) -> AggregateResult:
+    """Turn recordings of `binary` into fdata, or into a sample profile for the compiler."""
+    options, paths = options or AggregateOptions(), as_paths(recordings)
+    workers = Workers(options.thread_count, progress)
+    check_outputs([Path(output)], [Path(binary), *paths])
+    elf = read_input(binary)
+    kinds = {sources.kind_of(path, sources.Kind.PERF_DATA) for path in paths}
+    for_compiler = options.format == "llvm-sample"
+    if sources.Kind.COUNTERS in kinds and not for_compiler:
+        raise BadInputError(
+            "a counter file needs no conversion: bolt -data reads it, and merge-fdata makes fdata"
+        )
+    is_recorded = options.pre_aggregated or sources.Kind.PERF_DATA in kinds or not for_compiler
+    recording = (
+        sources.read_recordings(elf, paths, options, workers) if is_recorded else Recording()
+    )
+    program = read_program(elf, workers)
+    if is_recorded:
+        found = aggregate_recording(program, recording, workers)
+    else:
+        found = Aggregation(sources.read_counted(program, paths, options, workers), 0, 0, 0, {})
+    if not found.profile.total > found.profile.unmatched:
+        raise BadInputError(f"{paths[0]}: no sample lies in a function of {elf.path}")
+    warnings, wrapped_share = recording.warnings + _trace_warnings(found), None
+    with open_output(Path(output)) as file:
+        if for_compiler:
+            from bolt_py.dwarf.sample_profile import build_sample_profile
+
+            if len(recording.traces):
+                ranges, branches = recorded_execution(recording)
+            else:
+                ranges, branches = counted_execution(program, found.profile.bounded(), workers)
+            samples = build_sample_profile(elf, ranges, branches, workers)
+            file.write(samples.text)
+            records, wrapped_share = samples.functions, samples.wrapped_share
+            warnings += samples.warnings
+        else:
+            named = to_names(found.profile, names_of(program))
+            write_fdata(named, file)
+            records = len(named.branches) + len(named.samples)
+    return AggregateResult(
+        samples=recording.samples,
+        entries=recording.entries,
+        ignored=recording.ignored,
+        traces=found.traces,
+        mismatching=found.mismatching,
+        out_of_range=found.out_of_range,
+        has_branches=not found.profile.is_sampled,
+        records=records,
+        wrapped_share=wrapped_share,
+        warnings=tuple(warnings),
+    )
+
+
+def _trace_warnings(found: Aggregation) -> list[str]:
+    warnings = undescribed_warnings(found.profile)
+    # Every program has a few of those in its start-up code.
+    if doubts := [f"{name}: {why}" for name, why in found.doubts.items() if why != UNBOUNDED]:
+        warnings.append(f"{len(doubts)} functions were left alone, such as {'; '.join(doubts[:3])}")
+    if found.mismatching > MAX_MISMATCHING_SHARE * found.traces:
+        share = found.mismatching / found.traces
+        warnings.append(f"{share:.1%} of the traces do not fit the code; is this the same build?")
+    return warnings

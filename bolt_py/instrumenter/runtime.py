@@ -1,0 +1,119 @@
+"""Assembling `runtime.s` for one program, with the constants and the state that it uses."""
+
+import os
+import re
+from dataclasses import dataclass
+from importlib import resources
+
+from bolt_py.arch.x86.encode import TRAP
+from bolt_py.elf import cfi
+from bolt_py.elf.constants import PAGE_SIZE
+from bolt_py.emit.fragment import INSERTED, LOCK, Fragment, Frame, Snippet, make_snippet
+from bolt_py.emit.frames import deepened, encode_rows
+from bolt_py.errors import BadInputError
+from bolt_py.options import InstrumentOptions
+from bolt_py.profile.formats.counter_file import IDENTITY_SIZE, Shape
+
+ROUTINES = {"enter": 0, "slow": 0x100, "attach": 0x300}
+RUNTIME_SIZE = 0x800
+MAX_PATH_LENGTH = 4000
+MAX_BANKS = 4096
+CALL_PROBES = 16
+# The kernel keeps other mappings at least 128 MiB below the top of the first thread's stack.
+STACK_BELOW, STACK_ABOVE = 96 << 20, 16 << 20
+# Offsets in the state. Fork wipes all but the last page.
+WIPED_SIZE, STATE_SIZE = 2 * PAGE_SIZE, 3 * PAGE_SIZE
+STATE = {"low": 0, "span": 8, "busy": 16, "attached": 24, "scratch": 32, "path_buffer": 128}
+STATE |= {"quiet": WIPED_SIZE, "is_atomic": WIPED_SIZE + 8, "has_file": WIPED_SIZE + 16}
+FAR = 1 << 30
+
+
+@dataclass(frozen=True)
+class Places:
+    """Offsets from the start of the new code."""
+
+    code_size: int = FAR
+    description: int = FAR
+    strings: int = FAR
+    locks: int = FAR
+    lock_count: int = 1
+    state: int = FAR
+
+
+def counter_path(options: InstrumentOptions) -> bytes:
+    path = os.fsencode(options.counter_file.absolute())
+    if len(path) > MAX_PATH_LENGTH or b"\0" in path:
+        raise BadInputError(f"the counter file's path is longer than {MAX_PATH_LENGTH} bytes")
+    return path
+
+
+def make_strings(options: InstrumentOptions, description: bytes) -> dict[str, bytes]:
+    path, suffix = counter_path(options), b"." + description[16:20].hex().encode()
+    shown = path + b".<pid>.fdata" * options.append_pid
+    return {
+        "path": path + b"." * options.append_pid,
+        "pid_suffix": b".fdata",
+        "second_suffix": suffix,
+        "failure_message": b"bolt: cannot count in %s; running without a profile\n" % shown,
+        "foreign_message": b"bolt: %s is not this program's; counting in %s%s\n"
+        % (shown, shown, suffix),
+    }
+
+
+def pack_strings(strings: dict[str, bytes]) -> bytes:
+    return b"".join(string + b"\0" for string in strings.values())
+
+
+def call_slots(indirect_calls: int) -> int:
+    """Room for several callees of the sites that run, and for the last one's probes."""
+    return (1 << max(12, (2 * indirect_calls).bit_length())) + CALL_PROBES
+
+
+def assemble_runtime(
+    options: InstrumentOptions, strings: dict[str, bytes], shape: Shape, places: Places
+) -> dict[str, Snippet]:
+    counters = places.state + STATE_SIZE
+    values = {name: places.state + offset for name, offset in STATE.items()} | ROUTINES
+    values |= {
+        "code_size": places.code_size,
+        "description": places.description,
+        "locks": places.locks,
+        "lock_count": places.lock_count,
+        "counters": counters,
+        "calls": counters + 8 * shape.counters,
+        "call_shift": 33 - (shape.call_slots - CALL_PROBES).bit_length(),
+        "probe_bytes": 16 * CALL_PROBES,
+        "description_size": shape.description_size,
+        "first_bank": shape.first_bank,
+        "bank_size": shape.bank_size,
+        "identity_size": IDENTITY_SIZE,
+        "state_size": WIPED_SIZE,
+        "stack_below": STACK_BELOW,
+        "stack_span": STACK_BELOW + STACK_ABOVE,
+        "max_banks": MAX_BANKS,
+        "append_pid": int(options.append_pid),
+    }
+    offset = places.strings
+    for name, string in strings.items():
+        values |= {name: offset, f"{name}_size": len(string)}
+        offset += len(string) + 1
+    source = resources.files(__package__).joinpath("runtime.s").read_text()
+    source = re.sub("#.*", "", source).format_map({name: hex(n) for name, n in values.items()})
+    _, *parts = re.split(r"routine (\w+):", source)
+    return {name: make_snippet(body) for name, body in zip(parts[::2], parts[1::2])}
+
+
+def runtime_fragment(routines: dict[str, Snippet]) -> Fragment:
+    """Only `enter` and the ends of `slow` run with signals on, and their rows are exact."""
+    code, rows = bytearray(TRAP * RUNTIME_SIZE), []
+    fragment = Fragment(-1, b"", alignment=PAGE_SIZE)
+    for (name, start), limit in zip(ROUTINES.items(), [*list(ROUTINES.values())[1:], RUNTIME_SIZE]):
+        snippet = routines[name]
+        assert start + len(snippet.code) <= limit
+        code[start : start + len(snippet.code)] = snippet.code
+        rows += [(start + at, deepened(cfi.ENTRY_ROW, depth)) for at, depth in snippet.depths]
+        for lock in snippet.locks:
+            fragment.fixups.extend([start + lock, 0, LOCK, 0])
+    fragment.code, fragment.frames = bytes(code), [Frame(0, len(code), encode_rows(rows))]
+    fragment.pieces.extend([INSERTED, RUNTIME_SIZE, 0])
+    return fragment

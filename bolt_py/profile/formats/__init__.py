@@ -1,0 +1,1 @@
+"""The profile files that users store: fdata, counter files and pre-aggregated text."""

@@ -1,0 +1,1 @@
+"""Counts for blocks and edges from profiles that lack some of them."""

@@ -1,5 +1,6 @@
 """What a caller may choose. Options are frozen, and are given by keyword."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,12 +16,16 @@ class AggregateOptions:
     """The inputs are LLVM's pre-aggregated text, not perf.data."""
     basic_events: bool = False
     """Use the sampled addresses even if there are branch stacks."""
-    format: Literal["fdata", "llvm-sample"] = "fdata"
+    format: Literal["fdata", "llvm-sample", "gcov"] = "fdata"
     ignore_build_id: bool = False
     pid: int | None = None
     max_samples: int | None = None
     thread_count: int | None = None
     """The number of worker processes; None gives one for each processor."""
+    context_sensitive: bool = False
+    """In an `llvm-sample` profile, keep each calling context apart."""
+    gcov_version: int | None = None
+    """The version of a `gcov` profile; None gives the default."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +68,10 @@ class OptimizeOptions:
     """The percentage by which the stripped file may grow."""
     profiled_binary: Path | None = None
     """The earlier build on which the profile was taken, or an optimized copy of that build."""
+
+    def __post_init__(self) -> None:
+        if self.max_growth is not None and not 0 <= self.max_growth < math.inf:
+            raise BadInputError(f"max_growth is a percentage of at least 0, not {self.max_growth}")
 
 
 def compile_patterns(patterns: Sequence[str]) -> list[re.Pattern[str]]:

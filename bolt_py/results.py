@@ -51,11 +51,20 @@ class FunctionResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CheckResult:
+    instructions: int
+    patches: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class InstrumentResult:
     functions: int
     counters: int
     counter_file: str
     left_alone: tuple[FunctionResult, ...]
+    checked: CheckResult | None = None
+    uncounted_share: float = 0.0
+    """The share of the code's bytes that is not counted."""
     warnings: tuple[str, ...] = ()
 
 
@@ -91,12 +100,6 @@ class Footprint:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckResult:
-    instructions: int
-    patches: int
-
-
-@dataclass(frozen=True, kw_only=True)
 class OptimizeResult:
     functions: tuple[FunctionResult, ...]
     """All that have a profile, hottest first."""
@@ -115,4 +118,8 @@ class OptimizeResult:
     input_size: int
     output_size: int
     checked: CheckResult
+    calls_inlined: int = 0
+    """The number of call sites that now hold their callee's code."""
+    stripped_growth: float = 0.0
+    """The share by which the output is larger than the input, with both stripped."""
     warnings: tuple[str, ...] = ()

@@ -1,6 +1,5 @@
 """LLVM's command-line grammar: one or two dashes, `=value` or a separate value, and `@file`."""
 
-import os
 import re
 import shlex
 from collections import deque
@@ -15,7 +14,8 @@ from bolt_py.files import open_input
 from bolt_py.options import compile_patterns
 
 MAX_RESPONSE_FILES = 1000
-MAX_RESPONSE_BYTES = 1 << 26
+MAX_TEXT_BYTES = 1 << 26
+PERCENTAGE = re.compile(r"([0-9]{1,18}(\.[0-9]*)?|\.[0-9]+)%?")
 _BY_NAME = {name: flag for flag in FLAGS for name in flag.names}
 
 
@@ -43,6 +43,9 @@ class Arguments:
     def number(self, name: str) -> int | None:
         return int(self.text(name)) if name in self else None
 
+    def percentage(self, name: str) -> float | None:
+        return float(self.text(name).removesuffix("%")) if name in self else None
+
     def path(self, name: str) -> Path | None:
         return Path(self.text(name)) if name in self else None
 
@@ -60,6 +63,13 @@ class Arguments:
             compile_patterns(patterns)
         except BadInputError as error:
             raise UsageError(f"-{name}: {error}") from error
+        files = self.paths(f"{name}-file")
+        return patterns + tuple(pattern for path in files for pattern in _read_patterns(path))
+
+    def only_functions(self) -> tuple[str, ...]:
+        patterns = self.patterns("funcs")
+        if "funcs-file" in self and not patterns:  # No pattern would mean every function.
+            raise BadInputError(f"{self.text('funcs-file')}: the list names no function")
         return patterns
 
     def binary(self) -> Path:
@@ -116,6 +126,8 @@ def _check_value(flag: Flag, name: str, value: str) -> str:
         raise UsageError(f"-{name} needs a value")
     if flag.placeholder == "N" and not re.fullmatch(r"[0-9]{1,18}", value):
         raise UsageError(f"-{name} takes a whole number, not '{value}'")
+    if flag.placeholder == "PERCENT" and not PERCENTAGE.fullmatch(value):
+        raise UsageError(f"-{name} takes a percentage of at least 0, such as 12.5; not '{value}'")
     choices = flag.choices or (None if flag.placeholder else BOOLEAN)
     if choices and value not in choices:
         listed = ", ".join(choice for choice in choices if choice == choice.lower())
@@ -125,12 +137,25 @@ def _check_value(flag: Flag, name: str, value: str) -> str:
 
 def _read_response_file(path: Path) -> list[str]:
     """Words are quoted as in a shell."""
-    with open_input(path) as file:
-        data = file.read(MAX_RESPONSE_BYTES + 1)
-    if len(data) > MAX_RESPONSE_BYTES or b"\0" in data:
-        raise BadInputError(f"{path}: a response file must be UTF-8 text of at most 64 MiB")
-    text = os.fsdecode(data.removeprefix(b"\xef\xbb\xbf"))
     try:
-        return shlex.split(re.sub(r"\\\r?\n", "", text))
+        return shlex.split(re.sub(r"\\\r?\n", "", _read_text(path, "a response file")))
     except ValueError as error:
         raise BadInputError(f"{path}: {str(error).lower()}") from error
+
+
+def _read_patterns(path: Path) -> list[str]:
+    lines = _read_text(path, "a list of functions").splitlines()
+    patterns = list(filter(None, map(str.strip, lines)))
+    try:
+        compile_patterns(patterns)
+    except BadInputError as error:
+        raise BadInputError(f"{path}: {error}") from error
+    return patterns
+
+
+def _read_text(path: Path, what: str) -> str:
+    with open_input(path) as file:
+        data = file.read(MAX_TEXT_BYTES + 1)
+    if len(data) > MAX_TEXT_BYTES or b"\0" in data:
+        raise BadInputError(f"{path}: {what} must be UTF-8 text of at most 64 MiB")
+    return data.decode("utf-8-sig", "surrogateescape")

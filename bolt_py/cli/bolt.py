@@ -105,6 +105,7 @@ def _instrument(arguments: Arguments, console: Console) -> None:
         or bolt_py.InstrumentOptions.counter_file,
         append_pid=arguments.switch("instrumentation-file-append-pid"),
         skip_functions=arguments.patterns("skip-funcs"),
+        only_functions=arguments.only_functions(),
         thread_count=arguments.thread_count(),
     )
     result = bolt_py.instrument(binary, output, options, progress=console.progress)
@@ -131,13 +132,22 @@ def _optimize_options(arguments: Arguments) -> bolt_py.OptimizeOptions:
     for name in ("reorder-blocks", "reorder-functions"):
         if name in arguments:
             chosen[name.replace("-", "_")] = arguments.text(name)
-    for name in ("split-functions", "split-all-cold", "split-eh", "update-debug-sections"):
+    for name in (
+        "split-functions",
+        "split-all-cold",
+        "split-eh",
+        "inline",
+        "update-debug-sections",
+    ):
         if name in arguments:
             chosen[name.replace("-", "_")] = arguments.switch(name)
     if arguments.switch("print-cfg") or arguments.switch("dump-dot-all"):
         chosen["describe_functions"] = arguments.patterns("print-only") or ("(?s).*",)
     return bolt_py.OptimizeOptions(
         skip_functions=arguments.patterns("skip-funcs"),
+        only_functions=arguments.only_functions(),
+        max_growth=arguments.percentage("max-growth"),
+        profiled_binary=None if arguments.command else arguments.path("profiled-binary"),
         ignore_build_id=arguments.switch("ignore-build-id"),
         report=arguments.path("report"),
         thread_count=arguments.thread_count(),

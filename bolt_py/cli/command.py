@@ -18,7 +18,7 @@ from bolt_py.files import check_outputs
 EXIT_CODES = {UsageError: 2, UnsupportedError: 3, VerificationError: 4, TrainingError: 5}
 GC_THRESHOLD = 1_000_000  # The engine makes millions of objects, and hardly any cycles.
 OUTPUT_FLAGS = ("o", "report", "stats-json", "save-profile")
-INPUT_FLAGS = ("data", "p", "check")
+INPUT_FLAGS = ("data", "p", "check", "profiled-binary", "funcs-file", "skip-funcs-file")
 
 
 class _Stopped(BaseException):

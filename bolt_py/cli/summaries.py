@@ -56,12 +56,15 @@ def describe_instrumentation(
     functions, counters = count(result.functions, "function"), count(result.counters, "counter")
     yield _row("instrumented", f"{functions}, with {counters}")
     if left := result.left_alone:
-        yield _row("left alone", count(len(left), "function"))
+        uncounted = f", {result.uncounted_share:.1%} of the code" * (result.uncounted_share > 0)
+        yield _row("left alone", count(len(left), "function") + uncounted)
         reasons = Counter(re.sub(r" \(.*", "", function.reason) for function in left)
         if verbose:
             yield from (f"  {_name(function)}: {function.reason}" for function in left)
         else:
             yield from (f"  {n:>6,}  {reason}" for reason, n in reasons.most_common(MAX_LISTED))
+    if result.checked:
+        yield _row("verified", count(result.checked.instructions, "instruction"))
     counter_file = result.counter_file + ".<pid>.fdata" * append_pid
     yield _row("wrote", f"{output}, which counts in {counter_file}")
 
@@ -74,12 +77,15 @@ def describe_optimization(result: OptimizeResult, output: Path, verbose: bool) -
         f"{count(result.functions_moved, 'function')}, {result.bytes_moved:,} bytes, "
         f"{result.coverage:.1%} of the profile",
     )
+    if result.calls_inlined:
+        yield _row("inlined", count(result.calls_inlined, "call site"))
     yield _row("taken branches", _change(result.before.taken, result.after.taken) + estimated)
     yield _row("hot pages", _change(before.pages, after.pages) + estimated)
     yield from _left_alone(result.functions, verbose)
     yield _row("verified", count(result.checked.instructions, "instruction"))
     growth = result.output_size / result.input_size - 1
-    yield _row("wrote", f"{output}, {result.output_size:,} bytes ({growth:+.1%})")
+    stripped = f"; stripped, {result.stripped_growth:+.1%}" * (result.stripped_growth != 0)
+    yield _row("wrote", f"{output}, {result.output_size:,} bytes ({growth:+.1%}{stripped})")
 
 
 def describe_dyno_stats(result: OptimizeResult) -> Iterator[str]:

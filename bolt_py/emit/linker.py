@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from bolt_py.arch.x86.encode import TRAP
 from bolt_py.arrays import Ints, align_up, find, ints, spread, windows
 from bolt_py.elf.address_map import COPY, PADDING
-from bolt_py.emit.fragment import CODE, COUNTER, LOCK, Fragment
+from bolt_py.emit.fragment import CODE, COUNTER, LOCK, Fragment, Frame
 from bolt_py.errors import UnsupportedError
 from bolt_py.lift.program import Program
 from bolt_py.lift.survey import READ, TAKEN
@@ -44,6 +45,16 @@ class Placement:
     end: int
     copies: Translation  # Of block starts.
     pieces: Ints  # Rows of kind, size, old address, new address. They tile the code.
+
+    @cached_property
+    def frames(self) -> dict[int, Frame]:
+        """By the address at which each starts."""
+        return {
+            start + frame.offset: frame
+            for fragment, start in zip(self.fragments, self.addresses.tolist())
+            for frame in fragment.frames
+            if frame.size
+        }
 
     def copies_within(self, addresses: Ints) -> tuple[Ints, Ints]:
         """Each copy of the bytes at the sorted `addresses`: which it is, and where it lies."""

@@ -51,9 +51,10 @@ def _make_map(program: Program, placement: Placement, patches: Ints) -> AddressM
     pieces = placement.pieces[:, :3].copy()
     pads = np.flatnonzero(pieces[:, 0] == PADDING)
     pieces[pads, 2] = pieces[pads - 1, 2] + pieces[pads - 1, 1]  # This packs best.
-    return AddressMap(
-        hashlib.sha256(program.binary.data).digest(), placement.start, pieces, patches
-    )
+    old = b"".join(program.binary.read(at, 5) for at in patches[patches[:, 0] == 0, 1].tolist())
+    digest, zeros = hashlib.sha256(program.binary.data).digest(), np.zeros_like
+    columns = pieces, patches, zeros(pieces[:, 0]), zeros(patches[:, 0])
+    return AddressMap(digest, placement.start, *columns, overwritten=old)
 
 
 def _debug_sections(

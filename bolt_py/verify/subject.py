@@ -24,6 +24,12 @@ class Subject:
     functions: Functions
 
     @cached_property
+    def is_instrumented(self) -> bool:
+        return (
+            self.output.read(self.tables.address, len(maps.COUNTERS_MAGIC)) == maps.COUNTERS_MAGIC
+        )
+
+    @cached_property
     def piece_starts(self) -> Ints:
         return self.map.new_addresses
 

@@ -17,6 +17,11 @@ CLANG = (
     "-reorder-blocks=ext-tsp -reorder-functions=cdsort -split-functions -split-all-cold "
     "-split-eh -dyno-stats -use-gnu-stack -update-debug-sections"
 )
+COMPACT = (
+    "--reorder-blocks=ext-tsp --reorder-functions=cdsort --jump-tables=move --icf=all "
+    "--align-functions=1 --align-functions-max-bytes=0 --align-blocks=false --use-old-text "
+    "--no-huge-pages --hugify=false"
+)
 # For each project: more flags for instrumenting, whether it merges with -o, and its layout flags.
 PROJECTS = {
     "cpython": (
@@ -47,6 +52,24 @@ PROJECTS = {
         "-reorder-blocks=ext-tsp -reorder-functions=hfsort -split-functions=2 -split-all-cold "
         "-jump-tables=move -use-gnu-stack -split-eh -lite=1 -icf=1 -relocs "
         "-update-debug-sections -dyno-stats",
+    ),
+    "julia": (
+        "-no-huge-pages",
+        False,
+        "-reorder-blocks=ext-tsp -reorder-functions=cdsort -split-functions -split-all-cold "
+        "-jump-tables=move -no-huge-pages -icf=1 -update-debug-sections -dyno-stats "
+        "-skip-funcs=.*apply_cl.* --use-old-text -split-strategy=cdsplit",
+    ),
+    "ruff": (
+        "--thread-count=3 --runtime-instrumentation-lib=libbolt_rt_instr.a",
+        False,
+        f"{COMPACT} --split-functions=false --split-all-cold --split-strategy=cdsplit "
+        "--thread-count=3",
+    ),
+    "pyrefly": (
+        "--runtime-instrumentation-lib=libbolt_rt_instr.a",
+        False,
+        f"{COMPACT} --bolt-info=false",
     ),
     "clang": ("", True, f"{CLANG} ''"),
 }
@@ -83,7 +106,8 @@ def test_instrumented_build(app, project):
     counting, merges_with_o, layout = PROJECTS[project]
     profile(app, counting, merges_with_o)
     said = call("bolt", app, "-o", "app.bolt", "-data=app.fdata", *shlex.split(layout))
-    assert said.stderr.count("without effect") == 1 and "all taken branches" in said.stdout
+    assert said.stderr.count("without effect") == 1
+    assert ("all taken branches" in said.stdout) == ("-dyno-stats" in layout)
     assert_optimized(app)
 
 

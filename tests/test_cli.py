@@ -80,6 +80,10 @@ def test_words_after_two_dashes_are_the_commands_own():
         ("bolt app -reorder-blocks=best", 2, "takes one of ext-tsp,"),
         ("bolt app -split-eh=maybe", 2, "takes one of 0, false, 1, true"),
         ("bolt app -thread-count=-1", 2, "takes a whole number"),
+        ("bolt app -max-growth=-1", 2, "takes a percentage"),
+        ("bolt app -max-growth=nan", 2, "takes a percentage"),
+        ("bolt app -data app.counts -o out -funcs-file=/dev/null", 1, "names no function"),
+        ("bolt app -data app.counts -o out -skip-funcs-file=app", 1, "must be UTF-8 text"),
         ("bolt app -o", 2, "-o needs a value"),
         ("bolt app -o out", 2, "a profile is needed"),
         ("bolt app -data app.counts", 2, "-o is missing"),
@@ -182,6 +186,16 @@ def test_summary_and_json_agree():
     assert re.search(r"\d%  step: -skip-funcs names it", said.stdout)
     assert "taken conditional branches" in said.stdout and "estimated" not in said.stdout
     assert stats["output_size"] == Path("out").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("flag", "moved"), [("-funcs-file", {"step", "rare"}), ("-skip-funcs-file", {"main"})]
+)
+def test_lists_of_functions_as_editors_save_them(flag, moved):
+    Path("names").write_bytes(b"\xef\xbb\xbfstep\r\n\r\n ra.e")
+    optimize(flag, "names")
+    before, after = symbols("app"), symbols("out")
+    assert {name for name in ("main", "step", "rare") if before[name] != after[name]} == moved
 
 
 def test_quiet_and_verbose():

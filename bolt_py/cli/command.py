@@ -17,7 +17,8 @@ from bolt_py.files import check_outputs
 
 EXIT_CODES = {UsageError: 2, UnsupportedError: 3, VerificationError: 4, TrainingError: 5}
 GC_THRESHOLD = 1_000_000  # The engine makes millions of objects, and hardly any cycles.
-OUTPUT_FLAGS = ("o", "report", "stats-json", "save-profile")
+STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU)
+OUTPUT_FLAGS = ("o", "w", "report", "stats-json", "save-profile")
 INPUT_FLAGS = ("data", "p", "check", "profiled-binary", "funcs-file", "skip-funcs-file")
 
 
@@ -98,7 +99,7 @@ def _process_settings() -> Iterator[None]:
         raise _Stopped(number)
 
     with ExitStack() as undo:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in STOPPING_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                 undo.callback(signal.signal, number, signal.signal(number, stop))
         undo.callback(gc.set_threshold, *gc.get_threshold())

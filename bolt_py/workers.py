@@ -1,5 +1,6 @@
 """Running a function over batches in forked processes, with the results in order."""
 
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -19,6 +20,7 @@ Progress = Callable[[str, int, int], None]
 
 BATCH_BYTES = 1 << 17
 MAX_DEFAULT_WORKERS = 16
+PR_SET_PDEATHSIG = 1
 
 _inherited: Any = None  # Set in each worker: its function and all batches.
 
@@ -52,6 +54,18 @@ class Workers:
             yield result
 
 
+def prctl(option: int, value: int | bytes) -> None:
+    argument = ctypes.c_ulong(value) if isinstance(value, int) else value
+    ctypes.CDLL(None).prctl(option, argument, *[ctypes.c_ulong(0)] * 3)
+
+
+def signal_at_parents_death(number: int, parent: int) -> None:
+    """To be called in a forked process. The kernel sends the signal however the parent ends."""
+    prctl(PR_SET_PDEATHSIG, number)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
 def _make_batches(items: Sequence[Item], sizes: Sequence[int]) -> list[list[Item]]:
     batches: list[list[Item]] = []
     room = 0
@@ -68,7 +82,7 @@ def _in_pool(
     function: Callable[[list[Item]], Result], batches: list[list[Item]], count: int
 ) -> Iterator[Result]:
     pool = ProcessPoolExecutor(
-        count, multiprocessing.get_context("fork"), _start, (function, batches)
+        count, multiprocessing.get_context("fork"), _start, (os.getpid(), function, batches)
     )
     try:
         yield from pool.map(_run, range(len(batches)))
@@ -78,9 +92,13 @@ def _in_pool(
         pool.shutdown(cancel_futures=True)
 
 
-def _start(*inherited: Any) -> None:
+def _start(parent: int, *inherited: Any) -> None:
     global _inherited
     _inherited = inherited
+    signal_at_parents_death(signal.SIGKILL, parent)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):  # The parent's handlers are not for us.
+            signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends the pool.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     gc.freeze()  # Collecting the parent's objects would copy their pages.

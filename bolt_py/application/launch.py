@@ -1,27 +1,16 @@
 """Running a command to its end, without a shell."""
 
-import os
 import shlex
 import signal
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import IO, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import IO
 
+from bolt_py.application.keeper import Ending, Tick, run_kept
 from bolt_py.errors import TrainingError
 
-GRACE_SECONDS = 2
 Stream = IO[bytes] | None
-
-
-class Ending(NamedTuple):
-    status: int  # Negative for a signal.
-    cpu_seconds: float  # With that of the children that it waited for.
-
-    def __str__(self) -> str:
-        if self.status >= 0:
-            return f"exited with status {self.status}"
-        return f"was ended by signal {-self.status} ({signal.strsignal(-self.status)})"
 
 
 @dataclass(frozen=True)
@@ -31,40 +20,43 @@ class Launch:
     environment: Mapping[str, str] | None = None
     prepare: Callable[[], None] | None = None  # Called in the child.
     warnings: tuple[str, ...] = ()
+    originals: Mapping[str, str] = field(default_factory=dict)  # By the path of their stand-in.
 
-    def run(self, stdin: Stream = None, stdout: Stream = None, stderr: Stream = None) -> Ending:
-        try:
-            process = subprocess.Popen(
-                self.words,
-                executable=self.executable,
-                env=self.environment,
-                preexec_fn=self.prepare,
-                stdin=stdin,
-                stdout=stdout,
-                stderr=stderr,
-                close_fds=False,  # Those of make's job server, for one.
-            )
-        except (OSError, subprocess.SubprocessError) as error:
-            reason = error.strerror if isinstance(error, OSError) else "a private mount failed"
-            raise TrainingError(f"cannot run {shlex.quote(self.words[0])}: {reason}") from error
-        try:
-            _, status, usage = os.wait4(process.pid, 0)
-        except BaseException:
-            _stop(process)
-            raise
-        process.returncode = os.waitstatus_to_exitcode(status)
-        return Ending(process.returncode, usage.ru_utime + usage.ru_stime)
+    def run(
+        self,
+        stdin: Stream = None,
+        stdout: Stream = None,
+        stderr: Stream = None,
+        tick: Tick | None = None,
+    ) -> Ending:
+        started = []  # A Popen that is dropped would reap its process.
+
+        def start(blocked: Iterable[int]) -> int:
+            def prepare() -> None:
+                if self.prepare:
+                    self.prepare()
+                signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+            try:
+                process = subprocess.Popen(
+                    self.words,
+                    executable=self.executable,
+                    env=self.environment,
+                    preexec_fn=prepare,
+                    stdin=stdin,
+                    stdout=stdout,
+                    stderr=stderr,
+                    close_fds=False,  # Those of make's job server, for one.
+                )
+            except (OSError, subprocess.SubprocessError) as error:
+                reason = error.strerror if isinstance(error, OSError) else "a private mount failed"
+                raise TrainingError(f"cannot run {shlex.quote(self.words[0])}: {reason}") from error
+            started.append(process)
+            return process.pid
+
+        return run_kept(start, tick)
 
 
 def check_command(command: Sequence[str]) -> None:
     if isinstance(command, str) or not command:
         raise TrainingError('the command must be a list of words, such as ["{}", "input"]')
-
-
-def _stop(process: "subprocess.Popen[bytes]") -> None:
-    process.terminate()
-    try:
-        process.wait(GRACE_SECONDS)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()

@@ -16,7 +16,8 @@ from tempfile import TemporaryFile
 from time import monotonic
 from typing import NamedTuple
 
-from bolt_py.application.launch import Ending, Launch, check_command
+from bolt_py.application.keeper import Ending
+from bolt_py.application.launch import Launch, check_command
 from bolt_py.application.stand_in import stand_in
 from bolt_py.errors import TrainingError
 from bolt_py.files import PathLike

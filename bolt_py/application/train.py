@@ -62,7 +62,7 @@ def _train(
         what = str(ending) if ending.status else f"never ran {binary}"
         parts = [f"the training command {what}, so nothing was written", *launch.warnings]
         raise TrainingError("; ".join(parts))
-    return launch.warnings
+    return launch.warnings + ending.warnings
 
 
 def _blind_spots(counted: InstrumentResult) -> tuple[str, ...]:

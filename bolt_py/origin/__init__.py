@@ -1,0 +1,1 @@
+"""The input's image, symbols and addresses, recovered from an output alone."""

@@ -16,7 +16,7 @@ from bolt_py.elf.reader import Reader
 MAP_MAGIC, COUNTERS_MAGIC = b"\x7fBOLTMAP", b"\x7fBOLTCNT"
 VERSION = 2
 HEADER = struct.Struct("<8sI32sQQQQ")
-MORE_COUNTS = struct.Struct("<QQ")  # From version 2 on: inlined calls, and parts.
+MORE_COUNTS = struct.Struct("<4I")  # From version 2: inlined calls, parts, loads, id bytes.
 MAX_ROWS = 1 << 26
 MAX_EXPANSION = 2000  # Of the packed tables; real ones expand about 30 times.
 
@@ -68,7 +68,7 @@ COUNTER, LOOKUP, TABLE, LANDING, RUNTIME = list(Piece)[10:]
 ENTRY, DISPLACEMENT, TABLE_ENTRY, POINTER, IMMEDIATE = Patch
 PATCH_SIZES = (5, 4, 4, 8, 4)
 
-_no_pairs = partial(np.zeros, (0, 2), np.int64)
+_no_pairs, _no_triples = (partial(np.zeros, (0, width), np.int64) for width in (2, 3))
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,8 @@ class AddressMap:
     inlined: Ints = field(default_factory=_no_pairs)  # Rows of the caller's context, and the call.
     parts: Ints = field(default_factory=_no_pairs)  # Rows of an entry, and a cold part of it.
     overwritten: bytes = b""  # What each entry patch replaced. Version 1 lacks it.
+    input_build_id: bytes = b""  # As is the next: recordings name the input by these.
+    input_code: Ints = field(default_factory=_no_triples)  # Rows of file offset, address, size.
     version: int = VERSION
 
     @property
@@ -97,12 +99,14 @@ class AddressMap:
         columns = [kinds, sizes[order], steps[order], patch_kinds, self.evidence]
         rising = (self.contexts, places, bases, *self.inlined.T, *self.parts.T)
         columns += [np.diff(column, prepend=0) for column in rising]
-        tables = b"".join(map(pack_column, columns)) + self.overwritten
+        columns.append(self.input_code.ravel())
+        tables = b"".join(map(pack_column, columns)) + self.input_build_id + self.overwritten
         # Very regular code packs better than a reader allows.
         packed = _compress(tables).ljust(len(tables) // MAX_EXPANSION + 1, b"\0")
         counts = len(self.pieces), len(self.patches), len(packed)
         header = HEADER.pack(MAP_MAGIC, VERSION, self.input_digest, self.code_address, *counts)
-        return header + MORE_COUNTS.pack(len(self.inlined), len(self.parts)) + packed
+        more = map(len, (self.inlined, self.parts, self.input_code, self.input_build_id))
+        return header + MORE_COUNTS.pack(*more) + packed
 
 
 def _grouped(kinds: Ints) -> Ints:
@@ -150,9 +154,9 @@ def parse_address_map(reader: Reader) -> AddressMap:
         raise reader.error(f"an address map of version {version}; this release reads 1 and 2")
     digest = reader.take(32, "the input's digest")
     address, pieces, patches, size = (reader.integer(8, "a size") for _ in range(4))
-    pairs = reader.unpack(MORE_COUNTS, "a size") if version > 1 else (0, 0)
-    rows, packed = pieces + patches + sum(pairs), reader.take(size, "the packed tables")
-    least = 8 * (2 + version) * (pieces + patches) + 16 * sum(pairs)
+    more = reader.unpack(MORE_COUNTS, "a size") if version > 1 else (0, 0, 0, 0)
+    rows, packed = pieces + patches + sum(more), reader.take(size, "the packed tables")
+    least = 8 * (2 + version) * (pieces + patches) + int(np.dot(more, (16, 16, 24, 1)))
     if address > MAX_ADDRESS or rows > MAX_ROWS or least > MAX_EXPANSION * size:
         raise reader.error(f"an address map of {rows} rows for code at {address:#x}")
     unpacker = lzma.LZMADecompressor(lzma.FORMAT_XZ, memlimit=1 << 28)
@@ -165,7 +169,7 @@ def parse_address_map(reader: Reader) -> AddressMap:
     if version == 1:
         found = _unpack_version_1(tables, digest, address, pieces, patches)
     else:
-        found = _unpack(tables, digest, address, pieces, patches, *pairs)
+        found = _unpack(tables, digest, address, pieces, patches, more)
     if tables.left:
         raise reader.error("the address map's tables have the wrong size")
     if not _is_in_range(found):
@@ -184,14 +188,16 @@ def _unpack_version_1(
 
 
 def _unpack(
-    tables: Reader, digest: bytes, address: int, pieces: int, patches: int, calls: int, parts: int
+    tables: Reader, digest: bytes, address: int, pieces: int, patches: int, more: tuple[int, ...]
 ) -> AddressMap:
+    calls, parts, loads, id_size = more
     kinds, sizes, steps = (unpack_column(tables, pieces) for _ in range(3))
     order = _grouped(kinds)
     sizes[order], steps[order] = sizes.copy(), steps.copy()
     patch_kinds, evidence = (unpack_column(tables, patches) for _ in range(2))
     lengths = (pieces, patches, patches, calls, calls, parts, parts)
     contexts, places, bases, *pairs = (np.cumsum(unpack_column(tables, n)) for n in lengths)
+    code, build_id = unpack_column(tables, 3 * loads), tables.take(id_size, "the build id")
     entries = int((patch_kinds == ENTRY).sum())
     return AddressMap(
         digest,
@@ -203,6 +209,8 @@ def _unpack(
         np.column_stack(pairs[:2]),
         np.column_stack(pairs[2:]),
         tables.take(PATCH_SIZES[ENTRY] * entries, "the overwritten bytes"),
+        build_id,
+        code.reshape(-1, 3),
     )
 
 
@@ -222,5 +230,6 @@ def _is_in_range(found: AddressMap) -> bool:
         (found.inlined[:, 0], np.arange(1, calls + 1)),  # A caller comes before its callees.
         (found.inlined[:, 1], MAX_ADDRESS),
         (found.parts, MAX_ADDRESS),
+        (found.input_code, MAX_ADDRESS),
     ]
     return not any(((table < 0) | (table >= limit)).any() for table, limit in limited)

@@ -54,7 +54,17 @@ def _make_map(program: Program, placement: Placement, patches: Ints) -> AddressM
     old = b"".join(program.binary.read(at, 5) for at in patches[patches[:, 0] == 0, 1].tolist())
     digest, zeros = hashlib.sha256(program.binary.data).digest(), np.zeros_like
     columns = pieces, patches, zeros(pieces[:, 0]), zeros(patches[:, 0])
-    return AddressMap(digest, placement.start, *columns, overwritten=old)
+    code = np.array(
+        [(s.offset, s.address, s.file_size) for s in program.binary.loads if s.flags & 1]
+    )
+    return AddressMap(
+        digest,
+        placement.start,
+        *columns,
+        overwritten=old,
+        input_build_id=program.binary.build_id,
+        input_code=code,
+    )
 
 
 def _debug_sections(

@@ -1,4 +1,4 @@
-"""Assembling `runtime.s` for one program, with the constants and the state that it uses."""
+"""Assembling the runtime for one program, with the constants and the state that it uses."""
 
 import os
 import re
@@ -12,19 +12,25 @@ from bolt_py.emit.fragment import INSERTED, LOCK, Fragment, Frame, Snippet, make
 from bolt_py.emit.frames import deepened, encode_rows
 from bolt_py.errors import BadInputError
 from bolt_py.options import InstrumentOptions
-from bolt_py.profile.formats.counter_file import IDENTITY_SIZE, Shape
+from bolt_py.profile.formats.counter_file import COMMON_BANK, IDENTITY_SIZE, Shape
 
-ROUTINES = {"enter": 0, "slow": 0x100, "attach": 0x300}
-RUNTIME_SIZE = 0x800
+ROUTINES = {"enter": 0, "slow": 0x100, "prepare": 0x180}
+RUNTIME_SIZE = 0xC00
+SOURCES = ("runtime.s", "banks.s")
 MAX_PATH_LENGTH = 4000
-MAX_BANKS = 4096
+MAX_BANKS = 1 << 15
+# Each lock slows all others on the file, so later banks are held by their marks alone.
+LOCKED_BANKS = 32
+PICKS = 16  # How many of those later banks a process tries before it adds one.
 CALL_PROBES = 16
 # The kernel keeps other mappings at least 128 MiB below the top of the first thread's stack.
 STACK_BELOW, STACK_ABOVE = 96 << 20, 16 << 20
-# Offsets in the state. Fork wipes all but the last page.
-WIPED_SIZE, STATE_SIZE = 2 * PAGE_SIZE, 3 * PAGE_SIZE
-STATE = {"low": 0, "span": 8, "busy": 16, "attached": 24, "scratch": 32, "path_buffer": 128}
-STATE |= {"quiet": WIPED_SIZE, "is_atomic": WIPED_SIZE + 8, "has_file": WIPED_SIZE + 16}
+# Offsets in the state. Fork wipes the first two pages, copies the third and shares the last.
+WIPED_SIZE, STATE_SIZE = 2 * PAGE_SIZE, 4 * PAGE_SIZE
+STATE = {"low": 0, "span": 8, "busy": 16, "attached": 24, "must_share": 32}
+STATE |= {"scratch": 64, "path_buffer": 256}
+STATE |= {"has_said": WIPED_SIZE, "is_atomic": WIPED_SIZE + 8, "common": WIPED_SIZE + 16}
+STATE |= {"said": STATE_SIZE - PAGE_SIZE}
 FAR = 1 << 30
 
 
@@ -54,7 +60,13 @@ def make_strings(options: InstrumentOptions, description: bytes) -> dict[str, by
         "path": path + b"." * options.append_pid,
         "pid_suffix": b".fdata",
         "second_suffix": suffix,
+        "boot_path": b"/proc/sys/kernel/random/boot_id",
+        "namespace_path": b"/proc/self/ns/pid",
         "failure_message": b"bolt: cannot count in %s; running without a profile\n" % shown,
+        "room_message": b"bolt: the disk or the file size limit leaves no room in %s; "
+        b"running without a profile\n" % shown,
+        "inexact_message": b"bolt: cannot make the counters atomic; counts in %s may be too low\n"
+        % shown,
         "foreign_message": b"bolt: %s is not this program's; counting in %s%s\n"
         % (shown, shown, suffix),
     }
@@ -65,7 +77,7 @@ def pack_strings(strings: dict[str, bytes]) -> bytes:
 
 
 def call_slots(indirect_calls: int) -> int:
-    """Room for several callees of the sites that run, and for the last one's probes."""
+    """Room for several callees of the sites that run, the last one's probes, and the mark."""
     return (1 << max(12, (2 * indirect_calls).bit_length())) + CALL_PROBES
 
 
@@ -91,13 +103,17 @@ def assemble_runtime(
         "stack_below": STACK_BELOW,
         "stack_span": STACK_BELOW + STACK_ABOVE,
         "max_banks": MAX_BANKS,
+        "locked_banks": LOCKED_BANKS,
+        "picks": PICKS,
+        "common_bank": COMMON_BANK,
+        "mark": shape.mark_offset,
         "append_pid": int(options.append_pid),
     }
     offset = places.strings
-    for name, string in strings.items():
-        values |= {name: offset, f"{name}_size": len(string)}
+    for number, (name, string) in enumerate(strings.items()):
+        values |= {name: offset, f"{name}_size": len(string), f"{name}_number": number}
         offset += len(string) + 1
-    source = resources.files(__package__).joinpath("runtime.s").read_text()
+    source = "".join(resources.files(__package__).joinpath(name).read_text() for name in SOURCES)
     source = re.sub("#.*", "", source).format_map({name: hex(n) for name, n in values.items()})
     _, *parts = re.split(r"routine (\w+):", source)
     return {name: make_snippet(body) for name, body in zip(parts[::2], parts[1::2])}

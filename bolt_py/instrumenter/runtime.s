@@ -1,12 +1,17 @@
 # The code that an instrumented program runs besides its counters. It makes raw system calls and
 # needs no relocation, so it works in an IFUNC resolver or before a static program has set up.
-# Each routine is assembled alone. In `enter`, [rdx+...] and, elsewhere, [rbx+...] count from the
-# start of the new code; names in braces are filled in. Numbers are hexadecimal.
+# Each routine is assembled alone, and banks.s continues the last. In `enter`, [rdx+...] and,
+# elsewhere, [rbx+...] count from the start of the new code; names in braces are filled in.
 #
-# The state lies in pages that fork wipes:
+# State that fork wipes:
 #   low, span  the stack addresses of the one thread that may count without `lock`
 #   busy       a lock for the slow path
-#   attached   this process has mapped its bank of the counter file
+#   attached   this process has looked for a bank of the counter file
+#   must_share it can have none of its own
+# State that a child inherits:
+#   is_atomic  the increments have their `lock` prefixes
+#   common     where the common bank is mapped, for a process that gets no bank of its own
+#   said       a bit for each message, in a page that the process tree shares once has_said is set
 
 routine enter:
 # Called with the callee's identifier (or 0) pushed below the red zone. Keeps all registers and
@@ -90,63 +95,13 @@ routine slow:
     push r9
     push r12
     push r13
-    mov rbx, [rsp+0x58]
-acquire:
-    lock bts dword ptr [rbx+{busy}], 0x0
-    jnc acquired
-    mov eax, 0x18                   # sched_yield
-    syscall
-    jmp acquire
-acquired:
-    cmp byte ptr [rbx+{attached}], 0x0
-    jne shared
-    lea rdi, [rbx+{low}]
-    mov esi, {state_size}
-    mov edx, 0x12                   # MADV_WIPEONFORK
-    mov eax, 0x1c                   # madvise
-    syscall
-    mov byte ptr [rbx+{attached}], 0x1
-    lea rax, [rbx+{attach}]
+    push r14
+    push r15
+    mov rbx, [rsp+0x68]
+    lea rax, [rbx+{prepare}]
     notrack call rax
-    mov byte ptr [rbx+{quiet}], 0x1
-    test eax, eax
-    jnz shared
-    mov eax, 0x27                   # getpid
-    syscall
-    mov edx, eax
-    mov eax, 0xba                   # gettid
-    syscall
-    cmp eax, edx
-    jne shared
-    lea rax, [rsp-{stack_below}]
-    mov [rbx+{low}], rax
-    mov qword ptr [rbx+{span}], {stack_span}
-    jmp release
-shared:
-    cmp byte ptr [rbx+{is_atomic}], 0x0
-    jne everywhere
-    mov byte ptr [rbx+{is_atomic}], 0x1
-    mov rdi, rbx
-    mov esi, {code_size}
-    mov edx, 0x7
-    mov eax, 0xa                    # mprotect
-    syscall
-    test eax, eax
-    jnz everywhere
-    lea rdx, [rbx+{locks}]
-    mov ecx, {lock_count}
-next_lock:
-    mov eax, [rdx+rcx*4-0x4]
-    mov byte ptr [rbx+rax], 0xf0
-    dec ecx
-    jnz next_lock
-    mov edx, 0x5
-    mov eax, 0xa                    # mprotect
-    syscall
-everywhere:
-    mov qword ptr [rbx+{span}], -0x1
-release:
-    mov dword ptr [rbx+{busy}], 0x0
+    pop r15
+    pop r14
     pop r13
     pop r12
     pop r9
@@ -167,200 +122,167 @@ release:
     pop rdx
     ret
 
-routine attach:
-# Maps a bank of the counter file over the counters. Returns 0 if no other process can be using
-# it. A lock on byte 0 guards the file's set-up, and one on byte 1+i holds bank i; they belong
-# to the open file, which lives as long as the mapping.
-    lea r13, [rbx+{path_buffer}]
-    lea rsi, [rbx+{path}]
-    call append
-    mov eax, {append_pid}
+routine prepare:
+acquire:
+    lock bts dword ptr [rbx+{busy}], 0x0
+    jnc acquired
+    mov eax, 0x18                   # sched_yield
+    syscall
+    jmp acquire
+acquired:
+    bts dword ptr [rbx+{attached}], 0x0
+    jc not_alone
+    lea rdi, [rbx+{low}]
+    mov esi, {state_size}
+    mov edx, 0x12                   # MADV_WIPEONFORK
+    mov eax, 0x1c                   # madvise
+    syscall
+    mov [rbx+{must_share}], eax     # If that fails, a child goes on in the same bank.
+    bts dword ptr [rbx+{has_said}], 0x0
+    jc ready
+    lea rdi, [rbx+{said}]
+    mov esi, 0x1000
+    mov r10d, 0x31                  # MAP_SHARED | MAP_FIXED | MAP_ANONYMOUS
+    call map_memory
+ready:
+    call attach
     test eax, eax
-    jz named
+    jnz not_alone
     mov eax, 0x27                   # getpid
     syscall
-    lea rsi, [rbx+{scratch}+0x10]
-    mov byte ptr [rsi], 0x0
-    mov ecx, 0xa
-digit:
-    xor edx, edx
-    div ecx
-    add dl, 0x30
-    dec rsi
-    mov [rsi], dl
-    test eax, eax
-    jnz digit
-    call append
-    lea rsi, [rbx+{pid_suffix}]
-    call append
-named:
-    xor r12d, r12d                  # 1 once the second name is being tried.
-open:
-    lea rdi, [rbx+{path_buffer}]
-    mov esi, 0x80942                # O_RDWR | O_CREAT | O_NOCTTY | O_NONBLOCK | O_CLOEXEC
-    mov edx, 0x1b6
-    mov eax, 0x2                    # open
+    mov edx, eax
+    mov eax, 0xba                   # gettid
     syscall
-    mov ebp, eax
-    test eax, eax
-    js failed
-    mov esi, 0x26                   # F_OFD_SETLKW
-    mov edx, 0x1
-    xor r8d, r8d
-    call lock_byte
-    lea rsi, [rbx+{scratch}]
-    mov edx, {identity_size}
-    xor r10d, r10d
-    mov eax, 0x11                   # pread
-    syscall
-    test rax, rax
-    js failed
-    jz describe
-compare:
-    mov cl, [rsi+rax-0x1]
-    cmp cl, [rbx+rax+{description}-0x1]
-    jne foreign
-    dec eax
-    jnz compare
-    call file_size
-    cmp rax, {description_size}
-    jae find_bank
-describe:
-    xor r10d, r10d
-write_more:
-    lea rsi, [rbx+r10+{description}]
-    mov edx, {description_size}
-    sub rdx, r10
-    jz find_bank
-    mov eax, 0x12                   # pwrite
-    syscall
-    test rax, rax
-    jle failed
-    add r10, rax
-    jmp write_more
-foreign:
-    test r12d, r12d
-    jnz failed
-    inc r12d
-    mov eax, 0x3                    # close
-    syscall
-    lea rsi, [rbx+{second_suffix}]
-    call append
-    lea rsi, [rbx+{foreign_message}]
-    mov edx, {foreign_message_size}
-    call say
-    jmp open
-find_bank:
-    xor r8d, r8d
-    xor r12d, r12d                  # 1 if the bank may be shared.
-next_bank:
-    inc r8
-    mov esi, 0x25                   # F_OFD_SETLK
-    mov edx, 0x1
-    call lock_byte
-    test eax, eax
-    jz grow
-    cmp eax, -0xb                   # EAGAIN
-    jne no_locks
-    cmp r8, {max_banks}
-    jb next_bank
-no_locks:
-    mov r8d, 0x1
-    inc r12d
-grow:
-    imul r9, r8, {bank_size}
-    add r9, {first_bank}-{bank_size}
-    xor esi, esi
-    mov rdx, r9
-    mov r10d, {bank_size}
-    mov eax, 0x11d                  # fallocate
+    cmp eax, edx
+    jne not_alone
+    lea rax, [rsp-{stack_below}]
+    mov [rbx+{low}], rax
+    mov qword ptr [rbx+{span}], {stack_span}
+    jmp release
+not_alone:
+    cmp byte ptr [rbx+{is_atomic}], 0x0
+    jne everywhere
+    call lock_increments
+    mov byte ptr [rbx+{is_atomic}], 0x1
+everywhere:
+    mov qword ptr [rbx+{span}], -0x1
+release:
+    mov dword ptr [rbx+{busy}], 0x0
+    ret
+
+lock_increments:
+    mov rdi, rbx
+    mov esi, {code_size}
+    mov edx, 0x7
+    mov eax, 0xa                    # mprotect
     syscall
     test eax, eax
-    jz map
-    cmp eax, -0x5f                  # EOPNOTSUPP
-    jne failed
-    call file_size
-    lea rsi, [r9+{bank_size}]
-    cmp rax, rsi
-    jae map
-    mov eax, 0x4d                   # ftruncate
+    jnz replace_code
+    call write_prefixes
+    mov edx, 0x5
+    mov eax, 0xa                    # mprotect
     syscall
-    test eax, eax
-    jnz failed
-map:
-    mov esi, 0x25
-    mov edx, 0x2                    # F_UNLCK
-    xor r8d, r8d
-    call lock_byte
+    ret
+
+replace_code:
+# No mapping may be both writable and executable, or become executable. So, as in a JIT compiler,
+# new memory gets one view of each kind, and the executable one takes the code's place.
     xor edi, edi
-    mov esi, {bank_size}
-    mov edx, 0x3
-    mov r10d, 0x1                   # MAP_SHARED
-    mov r8d, ebp
-    mov eax, 0x9                    # mmap
-    syscall
-    test rax, rax
-    js failed
+    mov edx, 0x5
+    mov r10d, 0x21                  # MAP_SHARED | MAP_ANONYMOUS
+    call map_anonymous
+    js inexact
+    mov r12, rax
     mov rdi, rax
     mov edx, esi
-    mov r10d, 0x3                   # MREMAP_MAYMOVE | MREMAP_FIXED
-    lea r8, [rbx+{counters}]
+    xor esi, esi                    # A second view.
+    mov r10d, 0x1                   # MREMAP_MAYMOVE
     mov eax, 0x19                   # mremap
     syscall
     test rax, rax
-    js failed
-    mov byte ptr [rbx+{has_file}], 0x1
-    jmp close
-failed:
-    movzx r12d, byte ptr [rbx+{has_file}]   # A child goes on in its parent's bank.
-    mov edi, ebp
-    mov eax, 0x3                    # close
+    js inexact
+    mov rdi, rax
+    mov esi, edx
+    mov edx, 0x3
+    mov eax, 0xa                    # mprotect
     syscall
-    lea rsi, [rbx+{failure_message}]
-    mov edx, {failure_message_size}
-    call say
-    mov eax, r12d
-    ret
-close:
-    mov edi, ebp
-    mov eax, 0x3                    # close
+    test eax, eax
+    jnz inexact
+    xor ecx, ecx
+copy_code:
+    mov rax, [rbx+rcx]
+    mov [rdi+rcx], rax
+    add ecx, 0x8
+    cmp ecx, esi
+    jb copy_code
+    call write_prefixes
+    mov eax, 0xb                    # munmap
     syscall
-    mov eax, r12d
-    ret
-
-append:                             # Copies the string at rsi to r13, and leaves r13 at its NUL.
-    mov al, [rsi]
-    mov [r13], al
-    test al, al
-    jz return
-    inc rsi
-    inc r13
-    jmp append
-
-lock_byte:                          # fcntl(ebp, esi) of type edx on byte r8. Leaves ebp in edi.
-    push 0x0
-    push 0x1
-    push r8
-    push rdx
-    mov edi, ebp
-    mov rdx, rsp
-    mov eax, 0x48                   # fcntl
-    syscall
-    lea rsp, [rsp+0x20]
-    ret
-
-file_size:
-    xor esi, esi
-    mov edx, 0x2                    # SEEK_END
-    mov eax, 0x8                    # lseek
-    syscall
-    ret
-
-say:                                # Writes edx bytes at rsi to stderr, once in a process tree.
-    bts dword ptr [rbx+{quiet}], 0x0
+    mov rdi, r12
+    mov edx, esi
+    mov r8, rbx
+    call move_mapping
+    jns return
+inexact:
+    lea rsi, [rbx+{inexact_message}]
+    mov edx, {inexact_message_size}
+    mov ecx, {inexact_message_number}
+say:                                # Writes message ecx, of edx bytes at rsi, once to stderr.
+    lock bts dword ptr [rbx+{said}], ecx
     jc return
     mov edi, 0x2
     mov eax, 0x1                    # write
+output_call:
+# A system call that may fail with a signal, which the program must not get. Keeps rdi.
     syscall
+    mov ecx, 0x1000000              # SIGXFSZ
+    cmp rax, -0x1b                  # EFBIG
+    je take_signal
+    mov ecx, 0x1000                 # SIGPIPE
+    cmp rax, -0x20                  # EPIPE
+    jne return
+take_signal:
+    push rax
+    push rdi
+    push rcx
+    mov rdi, rsp
+    xor esi, esi
+    push rsi
+    push rsi
+    mov rdx, rsp                    # No waiting.
+    mov r10d, 0x8
+    mov eax, 0x80                   # rt_sigtimedwait
+    syscall
+    lea rsp, [rsp+0x18]
+    pop rdi
+    pop rax
 return:
+    ret
+
+write_prefixes:                     # In the code at rdi.
+    lea rdx, [rbx+{locks}]
+    mov ecx, {lock_count}
+next_prefix:
+    mov eax, [rdx+rcx*4-0x4]
+    mov byte ptr [rdi+rax], 0xf0
+    dec ecx
+    jnz next_prefix
+    ret
+
+map_memory:                         # mmap(rdi, esi, read and write, r10). Sets the sign on failure.
+    mov edx, 0x3
+map_anonymous:                      # The same, with protection edx.
+    mov r8, -0x1
+    xor r9d, r9d
+map:
+    mov eax, 0x9                    # mmap
+    syscall
+    test rax, rax
+    ret
+
+move_mapping:                       # mremap(rdi, esi, edx) to r8. Sets the sign on failure.
+    mov r10d, 0x3                   # MREMAP_MAYMOVE | MREMAP_FIXED
+    mov eax, 0x19                   # mremap
+    syscall
+    test rax, rax
     ret

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -19,16 +19,19 @@ from bolt_py.elf.reader import Reader
 from bolt_py.errors import BadInputError
 from bolt_py.files import open_input
 from bolt_py.profile.addresses import AddressProfile, Names
+from bolt_py.profile.formats.fdata import UnfinishedError
 from bolt_py.profile.formats.spanning import read_counts
-from bolt_py.profile.model import EXTERNAL, sum_rows
+from bolt_py.profile.model import EXTERNAL, no_rows, sum_rows
 
-VERSION = 1
+VERSION = 2
 # Magic, version, identity, code digest, origin, description size, counters, call slots, chunks.
 HEADER = struct.Struct("<8sQ16s32sQQQQQ")
 IDENTITY_SIZE = 32  # The first bytes, which a program compares before it adds to a file.
 MAX_COUNTERS = 1 << 28
 MAX_CHUNK_SIZE = 1 << 30
 MAX_COUNT = 1 << 56
+COMMON_BANK = 1  # Processes without a bank of their own count here, atomically.
+BASELINE = -1  # The mark of a bank that holds counts from before the last reset.
 
 
 class Shape(NamedTuple):
@@ -44,6 +47,11 @@ class Shape(NamedTuple):
     def bank_size(self) -> int:
         return align_up(8 * self.counters + 16 * self.call_slots, PAGE_SIZE)
 
+    @property
+    def mark_offset(self) -> int:
+        """Where a bank says whose it is: in the key of the last slot, which no call reaches."""
+        return 8 * self.counters + 16 * (self.call_slots - 1)
+
 
 def code_digest(binary: Binary) -> bytes:
     """The same for a file and its stripped twin."""
@@ -52,6 +60,11 @@ def code_digest(binary: Binary) -> bytes:
         digest.update(area.address.to_bytes(8, "little"))
         digest.update(memoryview(binary.data)[area.offset : area.offset + area.size])
     return digest.digest()
+
+
+def build_name(digest: bytes) -> str:
+    """What fdata calls the build with this code digest."""
+    return digest[:16].hex()
 
 
 def pack_chunk(content: bytes) -> bytes:
@@ -84,6 +97,8 @@ class CounterFile:
     graph_count: int
     counters: Ints
     calls: Ints  # Rows of key and count.
+    version: int = VERSION
+    is_cut: bool = False  # It ends inside a bank, which was left out.
 
     def add(self, other: "CounterFile") -> None:
         self.counters += other.counters
@@ -149,35 +164,72 @@ def _check_counts(path: Path, *columns: Ints) -> None:
             raise BadInputError(f"{path}: a count is above the limit of 2^56")
 
 
+class Counts(NamedTuple):
+    counters: Ints
+    calls: Ints  # Rows of key and count, sorted.
+
+    def less(self, earlier: "Counts") -> "Counts":
+        """Never below zero, as a file may be reset while it is read."""
+        calls, index = self.calls.copy(), find(earlier.calls[:, 0], self.calls[:, 0])
+        calls[:, 1] -= np.append(earlier.calls[:, 1], 0)[index]
+        return Counts(np.maximum(self.counters - earlier.counters, 0), calls[calls[:, 1] > 0])
+
+
+class Reading(NamedTuple):
+    file: CounterFile  # With the counts since the last reset.
+    shape: Shape
+    ever: Counts  # With those before it too.
+
+
 def read_counter_file(path: Path) -> CounterFile:
+    return take_reading(path).file
+
+
+def take_reading(path: Path) -> Reading:
     with open_input(path) as file:
         size = file.seek(0, 2)
         file.seek(0)
-        head = Reader.over(str(path), file.read(HEADER.size))
-        if head.take(8, "the counter file's header") != COUNTERS_MAGIC:
+        cut_short = UnfinishedError(f"{path}: the counter file is cut short at {size} bytes")
+        head = file.read(HEADER.size)
+        if not COUNTERS_MAGIC.startswith(head[:8]):
             raise BadInputError(f"{path}: not a counter file")
-        if (version := head.integer(8, "the version")) != VERSION:
+        if len(head) < HEADER.size:
+            raise cut_short
+        _, version, identity, digest, origin, *sizes, graphs = HEADER.unpack(head)
+        if not 1 <= version <= VERSION:
             raise BadInputError(f"{path}: a counter file of version {version}, not {VERSION}")
-        identity, digest = head.take(16, "the identity"), head.take(32, "the code's digest")
-        origin, *sizes, graphs = (head.integer(8, "the counter file's header") for _ in range(5))
         shape = Shape(*sizes)
-        if origin > MAX_ADDRESS or not 0 < shape.counters + shape.call_slots <= MAX_COUNTERS:
+        if (
+            origin > MAX_ADDRESS
+            or not 0 < shape.counters + shape.call_slots <= MAX_COUNTERS
+            or shape.description_size < HEADER.size
+        ):
             raise BadInputError(f"{path}: the counter file's header is out of range")
-        if shape.description_size < HEADER.size or size < shape.first_bank + shape.bank_size:
-            raise BadInputError(f"{path}: the counter file is cut short at {size} bytes")
-        description = head.data + file.read(shape.description_size - HEADER.size)
+        if size < shape.first_bank + shape.bank_size:
+            raise cut_short
+        description = head + file.read(shape.description_size - HEADER.size)
         if (
             hashlib.sha256(bytes(IDENTITY_SIZE) + description[IDENTITY_SIZE:]).digest()[:16]
             != identity
         ):
             raise BadInputError(f"{path}: the counter file's description is damaged")
-        counters, calls = np.zeros(shape.counters, np.int64), []
-        file.seek(shape.first_bank)
-        while len(bank := file.read(shape.bank_size)) == shape.bank_size:
-            words = np.frombuffer(bank, "<i8", shape.counters + 2 * shape.call_slots)
-            table = words[shape.counters :].reshape(-1, 2)
-            counters += words[: shape.counters]
-            _check_counts(path, words[: shape.counters], counters, table[:, 1])
-            calls.append(table[table[:, 1] > 0])
-    chunks = Reader.over(str(path), description)
-    return CounterFile(path, identity, digest, origin, chunks, graphs, counters, sum_rows(calls, 1))
+        ever, baseline = _sum_banks(path, file, shape, has_marks=version > 1)
+    chunks, counts = Reader.over(str(path), description), ever.less(baseline)
+    is_cut = (size - shape.first_bank) % shape.bank_size > 0
+    found = CounterFile(path, identity, digest, origin, chunks, graphs, *counts, version, is_cut)
+    return Reading(found, shape, ever)
+
+
+def _sum_banks(path: Path, file: BinaryIO, shape: Shape, has_marks: bool) -> list[Counts]:
+    """The sum of the banks that processes count in, and that of the baselines."""
+    counters = np.zeros((2, shape.counters), np.int64)
+    calls = [[no_rows(2)], [no_rows(2)]]
+    file.seek(shape.first_bank)
+    while len(bank := file.read(shape.bank_size)) == shape.bank_size:
+        words = np.frombuffer(bank, "<i8", shape.counters + 2 * shape.call_slots)
+        table = words[shape.counters :].reshape(-1, 2)
+        side = int(has_marks and BASELINE in table[-1:, 0])
+        counters[side] += words[: shape.counters]
+        _check_counts(path, words[: shape.counters], counters[side], table[:, 1])
+        calls[side].append(table[table[:, 1] > 0])
+    return [Counts(sums, sum_rows(rows, 1)) for sums, rows in zip(counters, calls)]

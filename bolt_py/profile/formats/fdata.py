@@ -2,10 +2,10 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from bolt_py.errors import BadInputError
 from bolt_py.files import open_input
@@ -31,9 +31,20 @@ def line_pattern(*fields: str) -> re.Pattern[str]:
 _BRANCH = line_pattern(*_CODE, *_CODE, _COUNT, _COUNT)
 _SAMPLE = line_pattern(*_CODE, _COUNT)
 _MEMORY = line_pattern(*_DATA, *_DATA, _COUNT)
+# A record without a count, and outside the binary: every reader passes over it.
+_BUILD = re.compile(r"[ \t]*0[ \t]+\[build:([0-9a-f]{32})\][ \t]")
 _ESCAPE = re.compile(r"\\([ \t\\])")
 # The format cannot hold a line break, so such a name is spelled in a way that matches no symbol.
 _ESCAPES = str.maketrans({" ": "\\ ", "\t": "\\\t", "\\": "\\\\", "\n": "\\n", "\r": "\\r"})
+
+
+class UnfinishedError(BadInputError):
+    """A profile is empty, or ends too soon, as when its writer was killed."""
+
+
+class Fdata(NamedTuple):
+    profile: Profile
+    builds: set[str]  # Those that the file says it was recorded on; LLVM's files name none.
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -58,20 +69,38 @@ def quoted(line: str) -> str:
 
 def read_fdata(path: Path, into: Profile | None = None) -> Profile:
     """Read a file, adding it to `into` if given. After an error, `into` may hold a part of it."""
-    parser = _Parser(Profile() if into is None else into)
+    return parse_fdata(path, into).profile
+
+
+def parse_fdata(path: Path, into: Profile | None = None) -> Fdata:
+    """As `read_fdata`. An UnfinishedError leaves `into` as it was."""
+    is_whole = into is not None and _ends_with_newline(path)
+    parser = _Parser(into if into is not None and is_whole else Profile())
     for number, line in numbered_lines(path):
         try:
             parser.add_line(line)
         except BadInputError as error:
-            raise BadInputError(f"{path}:{number}: {error}") from None
+            kind = BadInputError if line.endswith("\n") else UnfinishedError
+            raise kind(f"{path}:{number}: {error}") from None
     if not parser.has_records:
-        raise BadInputError(f"{path}: the profile is empty")
-    return parser.profile
+        raise UnfinishedError(f"{path}: the profile is empty")
+    if into is not None and not is_whole:
+        into.merge(parser.profile, str(path))
+    return Fdata(parser.profile if into is None else into, parser.builds)
 
 
-def write_fdata(profile: Profile, file: BinaryIO) -> None:
+def _ends_with_newline(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with open_input(path) as file:
+        file.seek(max(0, file.seek(0, io.SEEK_END) - 1))
+        return file.read(1) == b"\n"
+
+
+def write_fdata(profile: Profile, file: BinaryIO, builds: Iterable[str] = ()) -> None:
     """Write the records sorted by name and offset, so that equal profiles give equal bytes."""
-    file.writelines(line.encode("utf-8", "surrogateescape") for line in _format_lines(profile))
+    lines = _format_lines(profile, sorted(builds))
+    file.writelines(line.encode("utf-8", "surrogateescape") for line in lines)
 
 
 class _Parser:
@@ -81,18 +110,22 @@ class _Parser:
         self.profile = profile
         self.header = Profile()
         self.has_records = False
+        self.builds: set[str] = set()
         # The values of the fields that have passed a pattern. Equal names share one string.
         self._names: dict[str, str] = {}
         self._offsets: dict[str, int] = {}
 
     def add_line(self, line: str) -> None:
+        if not self.header.no_lbr and self._add_familiar_branch(line):
+            return
+        if match := _BUILD.match(line):
+            self.builds.add(match[1])
+            return
         if self.header.no_lbr:
             if match := _SAMPLE.fullmatch(line):
                 kind, name, offset, count = match.groups()
                 self._begin_record().add_sample(self._place(kind, name, offset), int(count))
                 return
-        elif self._add_familiar_branch(line):
-            return
         elif match := _BRANCH.fullmatch(line):
             kind, name, offset, to_kind, to_name, to_offset, mispredicted, count = match.groups()
             key = self._place(kind, name, offset) + self._place(to_kind, to_name, to_offset)
@@ -165,7 +198,7 @@ class _Parser:
         return f"expected {form}, found {quoted(line)}"
 
 
-def _format_lines(profile: Profile) -> Iterator[str]:
+def _format_lines(profile: Profile, builds: list[str]) -> Iterator[str]:
     @cache
     def code(name: str) -> str:
         return f"1 {name.translate(_ESCAPES)}" if name else "0 [unknown]"
@@ -177,9 +210,11 @@ def _format_lines(profile: Profile) -> Iterator[str]:
         yield "boltedcollection\n"
     if profile.no_lbr:
         yield " ".join(["no_lbr", *profile.events]) + "\n"
+        yield from (f"0 [build:{build}] 0 0\n" for build in builds)
         for (name, offset), count in sorted(profile.samples.items()):
             yield f"{code(name)} {offset:x} {count}\n"
     else:
+        yield from (f"0 [build:{build}] 0 0 [unknown] 0 0 0\n" for build in builds)
         for key in sorted(profile.branches):
             name, offset, to_name, to_offset = key
             count, missed = profile.branches[key]

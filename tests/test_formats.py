@@ -1,10 +1,11 @@
-"""Files as the first release wrote them. Every later release must read all that they hold.
+"""Files as releases wrote them. Every later release must read all that they hold.
 
 They come from two runs of programs/assorted.cpp. Never regenerate one: add one for a new version.
 """
 
 import gzip
 import io
+import re
 import struct
 from pathlib import Path
 
@@ -33,9 +34,24 @@ def test_counter_file_of_version_1(tmp_path):
     assert as_fdata(tmp_path / "counts") == (GOLDEN / "branches.fdata").read_bytes()
 
 
+def test_counter_file_of_version_2(tmp_path):
+    """It was reset after a run before the two."""
+    (tmp_path / "counts").write_bytes(gzip.decompress((GOLDEN / "counters-v2.gz").read_bytes()))
+    stamp, counts = as_fdata(tmp_path / "counts").split(b"\n", 1)
+    assert re.fullmatch(rb"0 \[build:[0-9a-f]{32}\] 0 0 \[unknown\] 0 0 0", stamp)
+    assert counts == (GOLDEN / "branches.fdata").read_bytes()
+
+
+def test_version_1_cannot_be_reset(tmp_path):
+    (tmp_path / "counts").write_bytes(COUNTERS)
+    with pytest.raises(BadInputError, match="version 1 cannot be reset"):
+        bolt_py.merge([tmp_path / "counts"], None, reset=True)
+
+
 def test_a_very_regular_address_map_can_be_read():
     pieces = np.array([[0, 8, 8 * n] for n in range(200_000)])
-    packed = AddressMap(bytes(32), 4096, pieces, np.zeros((0, 3), np.int64)).pack()
+    none = np.zeros((0, 3), np.int64)
+    packed = AddressMap(bytes(32), 4096, pieces, none, 0 * pieces[:, 0], none[:, 0]).pack()
     assert (parse_address_map(Reader.over("the map", packed)).pieces == pieces).all()
 
 
@@ -49,7 +65,7 @@ def test_address_map_of_version_1():
     assert reader.left == 0
 
 
-@pytest.mark.parametrize("name", ["branches.fdata", "samples.fdata"])
+@pytest.mark.parametrize("name", ["branches.fdata", "samples.fdata", "branches-with-build.fdata"])
 def test_fdata_is_written_back_as_it_was(name):
     assert as_fdata(GOLDEN / name) == (GOLDEN / name).read_bytes()
 

@@ -55,7 +55,8 @@ class Treatment:
 
 
 class Trial:
-    def __init__(self, original, work, files=(runner.PROGRAM,), seed=0):
+    def __init__(self, original, work, files=(runner.PROGRAM,), seed=0, counted=None):
+        self.counted = counted or Treatment("counted")
         self.original, self.work, self.files, self.seed = original, work, files, seed
         self.expected = runner.run_original(original)
         self.listings = {}
@@ -76,8 +77,9 @@ class Trial:
         return counts
 
     @cached_property
-    def plain_results(self):
-        return self.optimize(Treatment("counted"), describe_functions=(".*",))
+    def counted_results(self):
+        """They also tell what ran, which the made-up profiles start from."""
+        return self.optimize(self.counted, describe_functions=(".*",))
 
     def optimize(self, treatment, after=(), **options):
         """Compare the output with the original, and return each file's result."""
@@ -101,7 +103,10 @@ class Trial:
     def profile(self, kind, file):
         if kind == "counted":
             return self.counts[file]
-        chance, functions = random.Random(f"{self.seed} {kind}"), self.plain_results[file].functions
+        chance, functions = (
+            random.Random(f"{self.seed} {kind}"),
+            self.counted_results[file].functions,
+        )
         if file not in self.listings:
             ran, choice = {function.address for function in functions}, random.Random(self.seed)
             self.listings[file] = made_up_profiles.list_code(self.original / file, ran, choice)
@@ -144,8 +149,8 @@ class HazardTrial(Trial):
 
     def check(self, treatment):
         """Whatever the profile says, the functions that the case names must be able to move."""
-        if treatment == Treatment("counted") and not self.case.words("after"):
-            results = self.plain_results
+        if treatment == self.counted and not self.case.words("after"):
+            results = self.counted_results
         else:
             results = self.optimize(treatment, self.case.words("after"))
         functions = {function.address: function for function in results[runner.PROGRAM].functions}

@@ -137,7 +137,7 @@ def test_gdb_stops_on_a_line_and_shows_each_frame(pair):
     assert frame.findall(after) == frame.findall(before)
     places = [place for _, place in frame.findall(after)]
     assert places[:3] == [pair.mark(name) for name in ("leaf", "through", "middle")]
-    assert "in section .bolt.text" in after
+    assert "in section .text" in after and ".org" not in after
     assert after.splitlines()[-1] == before.splitlines()[-1]
 
 
@@ -213,7 +213,8 @@ def move_whole(program, *names):
         fragments.append((place, place + size, address))
         patches.append((kinds.ENTRY, address, 0))
         place += size
-    return kinds.AddressMap(b"", start, np.array(pieces), np.array(patches)), np.array(fragments)
+    tables = np.array(pieces), np.array(patches), *np.zeros((2, len(pieces)), int)
+    return kinds.AddressMap(b"", start, *tables), np.array(fragments)
 
 
 @pytest.mark.parametrize("pair", ["gcc"], indirect=True)

@@ -91,7 +91,8 @@ class _FunctionCopier:
 
     def copy(self) -> Node:
         node = self._node(self._function, self._writer.code_attributes(self._code.fragments))
-        node.replaces = self._function.offset if self._code.has_entry else None
+        if self._code.has_entry and not self._code.is_inlined:
+            node.replaces = self._function.offset
         # A debugger infers the frames that tail calls removed, and needs to know all candidates.
         for die in self._tail_calls:
             name, address, copies = self._call_places(die)

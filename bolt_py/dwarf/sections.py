@@ -17,7 +17,7 @@ RANGES, RNGLISTS, LOC, LOCLISTS = (
     ".debug_loc",
     ".debug_loclists",
 )
-ADDR = ".debug_addr"
+ADDR, FRAME = ".debug_addr", ".debug_frame"
 
 COMPRESSION_HEADER = struct.Struct("<IIQQ")
 ELFCOMPRESS_ZLIB, ELFCOMPRESS_ZSTD = 1, 2
@@ -31,7 +31,12 @@ class DebugSections:
     """Maps a name to the uncompressed content, which is empty if there is no such section."""
 
     binary: Binary
+    debug_file: Binary | None = None  # If the sections are not in the binary itself.
     _contents: dict[str, bytes] = field(default_factory=dict)
+
+    @property
+    def holder(self) -> Binary:
+        return self.debug_file or self.binary
 
     def __getitem__(self, name: str) -> bytes:
         if name not in self._contents:
@@ -43,15 +48,15 @@ class DebugSections:
 
     def stored_as(self, name: str, content: bytes) -> tuple[str, bytes]:
         """The name and the bytes that replace a section. A .zdebug name implies compression."""
-        if self.binary.section(name) or not self.binary.section(_gnu_name(name)):
+        if self.holder.section(name) or not self.holder.section(_gnu_name(name)):
             return name, content
         return _gnu_name(name), GNU_MAGIC + len(content).to_bytes(8, "big") + zlib.compress(content)
 
     def _load(self, name: str) -> bytes:
-        section = self.binary.section(name) or self.binary.section(_gnu_name(name))
+        section = self.holder.section(name) or self.holder.section(_gnu_name(name))
         if not section:
             return b""
-        reader = Reader.over(section.name, self.binary.content(section))
+        reader = Reader.over(section.name, self.holder.content(section))
         if section.flags & c.SHF_COMPRESSED:
             method, _, size, _ = reader.unpack(COMPRESSION_HEADER, "the compression header")
             return _decompress(reader, method, size)
@@ -59,6 +64,11 @@ class DebugSections:
             size = int.from_bytes(reader.take(12, "the compression header")[4:], "big")
             return _decompress(reader, ELFCOMPRESS_ZLIB, size)
         return reader.data
+
+
+def compress_section(content: bytes) -> bytes:
+    """For a section with the flag SHF_COMPRESSED."""
+    return COMPRESSION_HEADER.pack(ELFCOMPRESS_ZLIB, 0, len(content), 1) + zlib.compress(content)
 
 
 def _gnu_name(name: str) -> str:

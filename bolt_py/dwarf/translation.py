@@ -2,18 +2,19 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from bolt_py.arch.x86 import decode as x86
-from bolt_py.arch.x86.engine import MAX_INSTRUCTION_SIZE
-from bolt_py.arrays import Ints
+from bolt_py.arrays import Ints, joined
 from bolt_py.dwarf.unit import Range
 from bolt_py.elf import address_map as kinds
 from bolt_py.elf.address_map import AddressMap
 from bolt_py.elf.binary import Binary
+from bolt_py.origin.instructions import decode_at
 
 
 class Run(NamedTuple):
@@ -32,8 +33,11 @@ class Run(NamedTuple):
 
 
 class Translation:
-    def __init__(self, entry: int, fragments: list[Range], runs: list[Run]) -> None:
+    def __init__(
+        self, entry: int, fragments: list[Range], runs: list[Run], is_inlined: bool
+    ) -> None:
         self.entry = entry
+        self.is_inlined = is_inlined
         self.fragments = fragments
         self.runs = runs  # By new address.
         self._by_old = sorted(runs)
@@ -51,13 +55,13 @@ class Translation:
             for start, end in old_ranges
             for run in self._overlapping(start, end)
         )
-        joined: list[Range] = []
+        merged: list[Range] = []
         for start, end in sorted(parts):
-            if joined and start <= joined[-1][1]:
-                joined[-1] = joined[-1][0], max(end, joined[-1][1])
+            if merged and start <= merged[-1][1]:
+                merged[-1] = merged[-1][0], max(end, merged[-1][1])
             elif start < end:
-                joined.append((start, end))
-        return joined
+                merged.append((start, end))
+        return merged
 
     def copies(self, address: int) -> list[int]:
         """Of the instruction at `address`."""
@@ -78,57 +82,65 @@ class Translation:
 
 
 class MovedCode:
-    """All moved functions, by their old entry address."""
+    """All moved and inlined functions, by their old entry address."""
 
     def __init__(self, binary: Binary, address_map: AddressMap, fragments: Ints) -> None:
         self.start = address_map.code_address
         self._binary = binary
         self._pieces = address_map.pieces
         self._new_addresses = address_map.new_addresses
-        self._fragments: dict[int, list[Range]] = {}
-        for start, end, entry in fragments.tolist():
+        real = np.flatnonzero(self._pieces[:, 0] != kinds.PADDING)
+        firsts = self._new_addresses[real].searchsorted(fragments[:, 0])
+        contexts = np.append(address_map.contexts[real], 0)[firsts]
+        self._fragments: dict[int, dict[int, list[Range]]] = {}  # By entry, then by context.
+        for (start, end, entry), context in zip(fragments.tolist(), contexts.tolist()):
             if start < end:
-                self._fragments.setdefault(entry, []).append((start, end))
+                self._fragments.setdefault(entry, {}).setdefault(context, []).append((start, end))
         self.entries = np.array(sorted(self._fragments), np.int64)
         patches = address_map.patches
         self.entry_jumps: Ints = patches[patches[:, 0] == kinds.ENTRY, 1]
 
-    def translation(self, entry: int) -> Translation:
-        rows = []
-        for bounds in sorted(self._fragments[entry]):
-            chosen = slice(*self._new_addresses.searchsorted(bounds))
-            rows += np.column_stack([self._pieces[chosen], self._new_addresses[chosen]]).tolist()
-        rewritten = sorted({old for kind, _, old, _ in rows if kind not in _UNCHANGED})
-        originals = self._decode_first(rewritten)
-        runs = []
-        for kind, size, old, new in rows:
-            if kind == kinds.COPY and size:
-                runs.append(Run(old, old + size, new, new + size))
-            elif kind not in _UNCHANGED:
-                old_kind, old_size = originals.get(old, (x86.PLAIN, 1))
-                if kind == kinds.JUMP and old_kind != x86.JMP:
-                    runs.append(Run(old, old + 1, new, new + size, is_added=True))
-                elif kind == kinds.GOT_CALL:
-                    # A caller's variables are looked up at the call's last byte, and compilers end
-                    # the locations that a call destroys just before it.
-                    runs.append(Run(old, old + old_size - 1, new, new + size - 1))
-                    runs.append(Run(old + old_size - 1, old + old_size, new + size - 1, new + size))
-                else:
-                    runs.append(Run(old, old + old_size, new, new + size))
-        return Translation(entry, self._fragments[entry], runs)
+    def translations(self, entry: int) -> list[Translation]:
+        """The function's own copy, and each inlined call of it, which has a frame like any call."""
+        return [
+            Translation(entry, fragments, self._runs(fragments), is_inlined=context > 0)
+            for context, fragments in sorted(self._fragments[entry].items())
+        ]
 
-    def _decode_first(self, addresses: list[int]) -> dict[int, tuple[int, int]]:
-        """The kind and size of the old instruction at each address."""
-        if not addresses:
-            return {}
-        offsets = self._binary.offsets_of(np.array(addresses, np.int64)).tolist()
-        codes = [self._binary.data[at : at + MAX_INSTRUCTION_SIZE] for at in offsets]
-        code, firsts, sizes = x86.decode(list(zip(addresses, codes)))
-        return {
-            address: (int(code.kind[first]), int(code.size[first]))
-            for address, first, size in zip(addresses, firsts, sizes)
-            if size
-        }
+    def _runs(self, fragments: list[Range]) -> list[Run]:
+        chosen = joined(
+            [np.arange(*self._new_addresses.searchsorted(each)) for each in sorted(fragments)]
+        )
+        columns = *self._pieces[chosen].T, self._new_addresses[chosen], *self._originals[chosen].T
+        runs = []
+        for kind, size, old, new, old_kind, old_end in zip(*(x.tolist() for x in columns)):
+            end = new + size
+            if kind == kinds.COPY and size:
+                runs.append(Run(old, old + size, new, end))
+            elif kind == kinds.JUMP and old_kind != x86.JMP:
+                runs.append(Run(old, old + 1, new, end, is_added=True))
+            elif kind == kinds.GUARD:
+                runs.append(Run(old, old + 1, new, end))
+            # A caller's variables are looked up at the call's last byte, and compilers end the
+            # locations that a call destroys just before it.
+            elif kind == kinds.GOT_CALL:
+                runs.append(Run(old, old_end - 1, new, end - 1))
+                runs.append(Run(old_end - 1, old_end, end - 1, end))
+            elif kind == kinds.ENTER:
+                runs.append(Run(old, old_end - 1, new, end))
+            elif kind == kinds.RESUME:
+                runs.append(Run(old_end - 1, old_end, new, end))
+            elif kind not in _UNCHANGED:
+                runs.append(Run(old, old_end, new, end))
+        return runs
+
+    @cached_property
+    def _originals(self) -> Ints:
+        """For each piece that is no plain copy, the kind and the end of the old instruction."""
+        rewritten = ~np.isin(self._pieces[:, 0], _UNCHANGED)
+        found = np.zeros((len(rewritten), 2), np.int64)
+        found[rewritten] = np.column_stack(decode_at(self._binary, self._pieces[rewritten, 2])[:2])
+        return found
 
 
 _UNCHANGED = (kinds.COPY, kinds.PADDING)

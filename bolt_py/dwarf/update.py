@@ -10,10 +10,11 @@ from bolt_py.arrays import Ints, between
 from bolt_py.dwarf.attributes import AttributeCopier
 from bolt_py.dwarf.contribution import Contribution, apply_contributions
 from bolt_py.dwarf.entry_jumps import JumpGuard
+from bolt_py.dwarf.frames import extend_frames
 from bolt_py.dwarf.inventory import is_live, map_units
 from bolt_py.dwarf.lines import LineTable, Row, Sequence
 from bolt_py.dwarf.scopes import UnitTree
-from bolt_py.dwarf.sections import ARANGES, INFO, LINE, DebugSections
+from bolt_py.dwarf.sections import ARANGES, FRAME, INFO, LINE, DebugSections
 from bolt_py.dwarf.translation import MovedCode, Run, Translation
 from bolt_py.dwarf.unit import Unit
 from bolt_py.dwarf.writer import Node, UnitWriter, address_attribute, offset_attribute
@@ -26,15 +27,34 @@ INDEXES = (".gdb_index", ".debug_names")  # A debugger that finds one reads no u
 
 
 def update_debug_sections(
-    binary: Binary, address_map: AddressMap, fragments: Ints, workers: Workers
+    binary: Binary,
+    address_map: AddressMap,
+    fragments: Ints,
+    workers: Workers,
+    debug_file: Binary | None = None,
 ) -> tuple[dict[str, bytes], list[str]]:
     """The new content of each section that changes or is new, and warnings.
 
-    `fragments` has rows of new start, new end and the function's old entry address. A function's
-    first row begins with the copy of its entry, if it has one.
+    `fragments` has rows of new start, new end and the function's old entry address. The first row
+    of a function, and of each inlined call of it, begins with the copy of its entry, if it has one.
     """
-    sections, moved = DebugSections(binary), MovedCode(binary, address_map, fragments)
-    lost = f"{binary.path}: moved code has no debug information"
+    sections = DebugSections(binary, debug_file)
+    changed, warnings = _add_units(sections, MovedCode(binary, address_map, fragments), workers)
+    problems = []
+    try:
+        if sections[FRAME]:
+            content, problems = extend_frames(sections, address_map)
+            changed.update([sections.stored_as(FRAME, content)])
+    except BadInputError as error:
+        problems = [str(error)]
+    lost = f"{sections.holder.path}: some moved code has no call frame information"
+    return changed, warnings + [f"{lost}: {problem}" for problem in problems[:1]]
+
+
+def _add_units(
+    sections: DebugSections, moved: MovedCode, workers: Workers
+) -> tuple[dict[str, bytes], list[str]]:
+    lost = f"{sections.holder.path}: moved code has no debug information"
 
     def describe(unit: Unit, entries: Ints) -> Contribution:
         return _describe_copies(unit, entries, moved)
@@ -48,7 +68,7 @@ def update_debug_sections(
         return {}, [f"{lost}: {error}"]
     changed = dict(sections.stored_as(name, content) for name, content in contents.items())
     if changed:
-        changed |= {name: b"" for name in INDEXES if binary.section(name)}
+        changed |= {name: b"" for name in INDEXES if sections.holder.section(name)}
     return changed, [f"{lost} for {line}" for line in problems.describe()]
 
 
@@ -58,10 +78,11 @@ def _describe_copies(unit: Unit, entries: Ints, moved: MovedCode) -> Contributio
     output, table = Contribution(), LineTable(unit)
     writer = UnitWriter(output, unit.version, moved.start)
     copier, guard = AttributeCopier(unit, writer), JumpGuard(unit, writer, moved.entry_jumps)
-    functions = {entry: moved.translation(entry) for entry in entries.tolist()}
-    ranges = sorted(fragment for code in functions.values() for fragment in code.fragments)
+    functions = {entry: moved.translations(entry) for entry in entries.tolist()}
+    copies = [code for translations in functions.values() for code in translations]
+    ranges = sorted(fragment for code in copies for fragment in code.fragments)
 
-    sequences = [each for code in functions.values() for each in _translate_lines(table, code)]
+    sequences = [each for code in copies for each in _translate_lines(table, code)]
     lines = output.append(LINE, table.encode(sorted(sequences, key=lambda each: each.end)))
     guard.guard_lines(table)
     root = [
@@ -78,7 +99,8 @@ def _describe_copies(unit: Unit, entries: Ints, moved: MovedCode) -> Contributio
         for start, end in unit.ranges(die):
             for entry in between(entries, start, end) if is_live(unit.sections, start) else ():
                 if entry in functions:  # Folded functions share an entry; the first one has it.
-                    tree.add_function(die, functions.pop(entry))
+                    for code in functions.pop(entry):
+                        tree.add_function(die, code)
                     guard.guard_scopes(die)
     for node in tree.nodes:
         writer.write(node)

@@ -1,85 +1,151 @@
-"""The output's symbol table: a function's name goes to its copy, and its old body is `.org.0`."""
+"""The output's symbols: a function's name goes to its copy. See docs/debugging.md."""
+
+from collections.abc import Callable, Container
+from dataclasses import replace
 
 import numpy as np
 
-from bolt_py.arrays import distinct, find, ints
+from bolt_py.arrays import distinct, find
 from bolt_py.elf import constants as c
-from bolt_py.elf.headers import raw
-from bolt_py.elf.symbols import SYMBOL
+from bolt_py.elf.debug_file import (
+    DEBUG_DATA,
+    DEBUG_LINK,
+    read_debug_data,
+    read_stripped_symbols,
+    symbols_of,
+)
+from bolt_py.elf.headers import Section, raw
+from bolt_py.elf.symbols import SYMBOL, SymbolTable
 from bolt_py.elf.writer import Writer
+from bolt_py.emit.fragment import Fragment
 from bolt_py.emit.linker import Placement
+from bolt_py.emit.stretches import find_stretches
 from bolt_py.lift.program import Program
+from bolt_py.origin.image import OLD_TEXT
+from bolt_py.origin.symbols import OLD_BODY
 
 RUNTIME_NAME = "__bolt_runtime"
-MAX_REPEATED_BYTES = 1 << 20
+INLINED, CONTINUED = ".inlined", ".cont"
+LINE_TABLES = (".debug_line", ".zdebug_line")
+REMOVED = Section(".bolt.removed", c.SHT_PROGBITS)  # Keeps the numbers of later sections.
 
 
-def write_symbols(program: Program, placement: Placement, writer: Writer) -> None:
-    """A stripped file gets a table for the copies of the functions that it exports.
+def write_symbols(
+    program: Program, placement: Placement, writer: Writer, new_sections: Container[str] = ()
+) -> None:
+    """A stripped file gets a table too, with the names that tools could find for its input.
 
-    That table repeats the exports, since gdb and perf read .dynsym only if there is no other.
-    Where that would be large, the file stays without one: it was stripped to be small.
+    Those are its exports, since gdb reads .dynsym only if there is no other table, and the symbols
+    of its debug file, unless the output has one of its own.
     """
-    has_table = len(program.symbols.entries) > 0
-    source = program.symbols if has_table else program.dynamic_symbols
-    if not has_table and source.entries.nbytes + len(source.strings) > MAX_REPEATED_BYTES:
-        return
+    binary, source, has_debug_file = program.binary, program.symbols, DEBUG_LINK in new_sections
+    if not len(source.entries):
+        if has_debug_file:
+            stripped = symbols_of(read_debug_data(binary), binary)
+        else:
+            stripped = read_stripped_symbols(binary)
+        source = with_exports(stripped, program.dynamic_symbols)
+    for name in (DEBUG_DATA,) if has_debug_file else (DEBUG_DATA, DEBUG_LINK):
+        if (index := writer.index_of(name)) is not None and not writer.sections[index].is_loaded:
+            writer.sections[index] = REMOVED
+            writer.replace_section(index, b"")
+    code_section = writer.index_of(".bolt.text") or 0
+    table = move_symbols(program, placement, source, code_section, writer.moved)
+    if len(table.entries) > len(source.entries) or source is not program.dynamic_symbols:
+        _store(writer, table)
+    if has_debug_file or any(name in new_sections for name in LINE_TABLES):
+        _hand_over_text(writer, code_section)
+
+
+def _hand_over_text(writer: Writer, code_section: int) -> None:
+    """valgrind looks for source lines only in the section that is named `.text`."""
+    if (old := writer.index_of(".text")) is not None:
+        writer.sections[old] = replace(writer.sections[old], name=OLD_TEXT)
+    writer.sections[code_section] = replace(writer.sections[code_section], name=".text")
+
+
+def with_exports(table: SymbolTable | None, exports: SymbolTable) -> SymbolTable:
+    """`.gnu_debugdata` leaves out what .dynsym has."""
+    if table is None:
+        return exports
+    is_missing = exports.has_address & ~exports.is_local
+    is_missing &= find(distinct(table.values[table.has_address]), exports.values) < 0
+    added = exports.entries[is_missing]
+    added["name"] += len(table.strings)
+    strings = table.strings + exports.strings * bool(len(added))
+    return SymbolTable(np.concatenate([table.entries, added]), strings)
+
+
+def move_symbols(
+    program: Program,
+    placement: Placement,
+    source: SymbolTable,
+    code_section: int,
+    moved: Callable[[int], int],
+) -> SymbolTable:
+    """`moved` tells where the output has the section that the input has at an address."""
     entries, strings = source.entries.copy(), bytearray(source.strings)
-    code_section = writer.index_of(".bolt.text")
-    added = []
+    added: list[tuple[int, ...]] = []
+    name_offsets: dict[str, int] = {}
 
-    def add(name: str, section: int | None, value: int, size: int) -> None:
-        added.append((len(strings), c.STT_FUNC, 0, section, value, size))
-        strings.extend(raw(name) + b"\0")
+    def add(name: str, section: int, value: int, size: int) -> None:
+        if name not in name_offsets:
+            name_offsets[name] = len(strings)
+            strings.extend(raw(name) + b"\0")
+        added.append((name_offsets[name], c.STT_FUNC, 0, section, value, size))
 
+    stretches = find_stretches(program, placement)
     functions = np.flatnonzero(source.is_function)
-    starts = distinct(program.regions.starts[ints([f.function for f in placement.fragments])])
+    starts = distinct(program.regions.starts[stretches.functions])
     aliases: dict[int, list[int]] = {}
     for index in functions[find(starts, source.values[functions]) >= 0].tolist():
         aliases.setdefault(int(source.values[index]), []).append(index)
-    for fragment, address in zip(placement.fragments, placement.addresses.tolist()):
-        size = len(fragment.code)
-        if fragment.function < 0:
-            if has_table:
-                add(RUNTIME_NAME, code_section, address, size)
+    names = {start: source.name(indices[0]).partition("@")[0] for start, indices in aliases.items()}
+    for address, end, function, number, is_called in zip(*(x.tolist() for x in stretches)):
+        if function < 0:
+            if source is not program.dynamic_symbols:
+                add(RUNTIME_NAME, code_section, address, end - address)
             continue
-        start = program.regions.all[fragment.function].start
-        if not (indices := aliases.get(start)):
+        start = program.regions.all[function].start
+        if start not in aliases:
             continue
-        name, old = source.name(indices[0]), source.entries[indices[0]]
-        if fragment.door < 0:
-            add(
-                f"{name}.cold.0" if fragment.is_cold else f"{name}.hot.0",
-                code_section,
-                address,
-                size,
-            )
-        elif has_table:
-            add(f"{name}.org.0", old["section"], start, old["size"])
-            for column, value in (("value", address), ("size", size), ("section", code_section)):
-                entries[column][indices] = value
-        else:
-            added.append((old["name"], c.STT_FUNC, 0, code_section, address, size))
-    if not added:
-        return
+        fragment = placement.fragments[number] if number >= 0 else None
+        if suffix := _suffix(function, fragment, is_called):
+            add(names[start] + suffix, code_section, address, end - address)
+            continue
+        old = source.entries[aliases[start][0]]
+        add(names[start] + OLD_BODY, old["section"], start, old["size"])
+        place = {"value": address, "size": end - address, "section": code_section}
+        for column, value in place.items():
+            entries[column][aliases[start]] = value
     for index, section in enumerate(program.binary.sections):
-        if section.is_loaded and (shift := writer.moved(section.address) - section.address):
+        if section.is_loaded and (shift := moved(section.address) - section.address):
             entries["value"][entries["section"] == index] += shift
-    globals_ = np.flatnonzero(entries["info"] >> 4 != c.STB_LOCAL)
-    locals_end = int(globals_[0]) if len(globals_) else len(entries)
-    table = b"".join(
-        part.tobytes()
-        for part in (entries[:locals_end], np.array(added, SYMBOL), entries[locals_end:])
-    )
-    _store(writer, table, bytes(strings), locals_end + len(added))
+    end = count_locals(source)
+    parts = entries[:end], np.array(added, SYMBOL), entries[end:]
+    return SymbolTable(np.concatenate(parts), bytes(strings))
 
 
-def _store(writer: Writer, table: bytes, strings: bytes, local_count: int) -> None:
+def _suffix(function: int, fragment: Fragment | None, is_called: bool) -> str:
+    """`fragment` is the one that the stretch begins. The function's own entry has no suffix."""
+    if fragment is None or fragment.function != function:
+        return INLINED if is_called else CONTINUED
+    if fragment.door < 0:
+        return ".cold.0" if fragment.is_cold else ".hot.0"
+    return ""
+
+
+def count_locals(table: SymbolTable) -> int:
+    return int(np.append(table.is_local, False).argmin())
+
+
+def _store(writer: Writer, table: SymbolTable) -> None:
+    content, local_count = table.entries.tobytes(), count_locals(table)
     for index, section in enumerate(writer.sections):
         if section.type == c.SHT_SYMTAB:
-            writer.replace_section(section.link, strings)
-            writer.replace_section(index, table, info=local_count)
+            writer.replace_section(section.link, table.strings)
+            writer.replace_section(index, content, info=local_count)
             return
-    link = writer.set_section(".strtab", strings, type=c.SHT_STRTAB)
+    link = writer.set_section(".strtab", table.strings, type=c.SHT_STRTAB)
     shape = {"alignment": 8, "entry_size": SYMBOL.itemsize}
-    writer.set_section(".symtab", table, type=c.SHT_SYMTAB, link=link, info=local_count, **shape)
+    writer.set_section(".symtab", content, type=c.SHT_SYMTAB, link=link, info=local_count, **shape)

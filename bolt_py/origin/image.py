@@ -17,7 +17,7 @@ from bolt_py.origin.covered_code import rebuild_covered_code
 from bolt_py.origin.new_code import JUMP_SIZE, NewCode, is_optimized, read_new_code
 from bolt_py.origin.symbols import restore_symbols
 
-ADDED_PREFIX = ".bolt."
+ADDED_PREFIX, OLD_TEXT = ".bolt.", ".bolt.org.text"
 
 
 def as_original(binary: Binary) -> Binary:
@@ -32,9 +32,7 @@ def restore_original(code: NewCode) -> Binary:
     begin with the input's. The path and the build id are the output's too.
     """
     output, data = code.output, bytearray(code.output.data)
-    sections = [
-        Section("", c.SHT_NULL) if _is_added(section) else section for section in output.sections
-    ]
+    sections = [_restore_section(section, code) for section in output.sections]
     segments = [s for s in output.segments if not s.address <= code.start < s.address + s.file_size]
     _undo_patches(code, data)
     image = replace(output, segments=segments, sections=sections)
@@ -49,6 +47,13 @@ def restore_original(code: NewCode) -> Binary:
     return replace(image, data=bytes(data))
 
 
+def _restore_section(section: Section, code: NewCode) -> Section:
+    if section.name == OLD_TEXT:
+        return replace(section, name=".text")
+    is_added = section.name.startswith(ADDED_PREFIX) or section.address == code.start
+    return Section("", c.SHT_NULL) if is_added else section
+
+
 def _covered_code(code: NewCode, image: Binary, data: bytearray) -> Iterable[tuple[int, bytes]]:
     """The address of each entry jump, and what it replaced."""
     if code.map.version == 1:
@@ -56,10 +61,6 @@ def _covered_code(code: NewCode, image: Binary, data: bytearray) -> Iterable[tup
     patches, old = code.map.patches, code.map.overwritten
     sites = patches[patches[:, 0] == maps.ENTRY, 1].tolist()
     return zip(sites, (old[at : at + JUMP_SIZE] for at in range(0, len(old), JUMP_SIZE)))
-
-
-def _is_added(section: Section) -> bool:
-    return section.name.startswith(ADDED_PREFIX) and not section.name.startswith(".bolt.org.")
 
 
 def _undo_patches(code: NewCode, data: bytearray) -> None:

@@ -9,6 +9,7 @@ from bolt_py.elf import address_map as maps
 from bolt_py.elf.address_map import AddressMap
 from bolt_py.elf.binary import Binary
 from bolt_py.errors import BadInputError
+from bolt_py.origin.instructions import decode_at
 
 JUMP_SIZE = maps.PATCH_SIZES[maps.ENTRY]
 
@@ -63,6 +64,13 @@ class NewCode:
         doors, sites = self.entry_jumps
         index = find(doors, addresses)
         return np.where(index >= 0, np.append(sites, 0)[index], self.old_addresses(addresses))
+
+    def old_return_addresses(self, addresses: Ints, original: Binary) -> Ints:
+        """The end of the old call, for the end of its copy. Other code may follow the copy."""
+        index, found = self.piece_at(addresses - 1), self.old_addresses(addresses - 1) + 1
+        is_replaced = (index >= 0) & (self.kinds[index] != maps.COPY)
+        found[is_replaced] = decode_at(original, self.olds[index[is_replaced]]).end
+        return found
 
     @cached_property
     def entry_jumps(self) -> tuple[Ints, Ints]:

@@ -1,75 +1,46 @@
-"""Compare bolt-py with LLVM BOLT 22: profile on `train`, measure on `eval`, print Markdown."""
+"""Compare bolt-py with LLVM BOLT 22 and with its own last release, and print Markdown.
+
+Every workload is profiled on `train` and measured on `eval`.
+"""
 
 import argparse
-import json
 import os
-import re
+import statistics
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
 
-from tool_cost import Cost, measure
+from benchmark_files import KEPT, LLVM, RELEASE, ROOT, WORKLOADS, Workload
+from growth import SHAPES, measure_growth
 
-SAMPLES = Path(__file__).resolve().parent.parent / "samples"
-WORKLOADS = SAMPLES / "workloads"
-LLVM = Path("/usr/lib/llvm-22/bin")
-LLVM_FLAGS = ["-reorder-blocks=ext-tsp", "-reorder-functions=cdsort", "-split-functions"]
-LLVM_FLAGS += ["-split-all-cold", "-split-eh", "-dyno-stats"]
 WITH_RELOCATIONS = ("sqlite", "python", "llc", "openssl", "throw")  # LLVM refuses the others.
-NAMES = (*WITH_RELOCATIONS, "llc-stripped", "cc1plus", "python-stock", "perl-stock")
-PARTS = ("instrumented", "samples", "perf2bolt")
+NAMES = (*WITH_RELOCATIONS, "llc-stripped", "cc1plus", "python-stock", "perl-stock", "ruff")
 MAX_RACES = 4
-
-
-@dataclass(frozen=True)
-class Workload:
-    directory: Path
-    name: str
-
-    @property
-    def kind(self) -> str:
-        return self.name.removesuffix("-stripped")
-
-    def file(self, suffix: str = "") -> Path:
-        return self.directory / (self.name + suffix)
-
-    def train(self, suffix: str = "", wrapper: str = "") -> None:
-        """`wrapper` is split at spaces, so it names files relative to the directory."""
-        command = [WORKLOADS / "run.sh", self.directory, self.kind, self.file(suffix), "train"]
-        environment = os.environ | {"WRAP": wrapper}
-        subprocess.run(
-            command, cwd=self.directory, env=environment, stdout=subprocess.DEVNULL, check=True
-        )
-
-    def run_tool(self, tool: object, suffix: str, *arguments: object) -> Cost:
-        print(f"writing {self.name}{suffix}", file=sys.stderr)
-        command = [tool, self.file(), "-o", self.file(suffix), *arguments]
-        return measure(command, self.file(suffix + ".log"))
-
-    def optimize(self, profile: str, suffix: str) -> tuple[Cost, str, str]:
-        """The cost, the share of the profile that moved, and the change in taken branches."""
-        stats = self.file(suffix + ".json")
-        cost = self.run_tool("bolt", suffix, "-data", self.file(profile), "-stats-json", stats)
-        found = json.loads(stats.read_text())
-        taken = found["after"]["taken"] / found["before"]["taken"] - 1
-        return cost, f"{found['coverage']:.1%}", f"{taken:+.0%}"
-
-    def optimize_with_llvm(self, profile: str, suffix: str) -> tuple[Cost, str]:
-        cost = self.run_tool(LLVM / "llvm-bolt", suffix, "-data", self.file(profile), *LLVM_FLAGS)
-        taken = re.findall(r": taken branches \((.*)%\)", self.file(suffix + ".log").read_text())
-        return cost, f"{float(taken[-1]):+.0f}%"
-
-    def growth(self, suffix: str) -> str:
-        """Of the stripped file."""
-        sizes, stripped = [], self.file(".size")
-        for path in self.file(), self.file(suffix):
-            subprocess.run(["strip", "-o", stripped, path], capture_output=True, check=True)
-            sizes.append(stripped.stat().st_size)
-        return f"{sizes[1] / sizes[0] - 1:+.1%}"
+STARTS = 1000
+BASELINES = {
+    ".llvm-fastest": "LLVM's fastest",
+    ".llvm-smallest": "LLVM's smallest",
+    ".release": f"the output of commit {RELEASE}",
+    ".release-sampled": "the same, from the same recording",
+}
+# Workload, what is special about the run, baseline, output, least speed, most growth.
+GOALS = (
+    ("llc", "", ".llvm-fastest", ".bolt", 1.03, 0.15),
+    ("sqlite", "", ".llvm-fastest", ".bolt", 1.005, 0.45),
+    ("llc", ", `-max-growth=10`", ".llvm-smallest", ".bolt-10", 1.0, 0.10),
+    ("sqlite", ", `-max-growth=15`", ".llvm-smallest", ".bolt-15", 0.98, 0.15),
+    ("cc1plus", "", ".release", ".bolt", 1.025, 0.15),
+    ("ruff", "", ".release", ".bolt", 1.02, 0.15),
+    ("llc", ", timer samples", ".release-sampled", ".sampled", 1.04, None),
+    ("cc1plus", ", timer samples", ".release-sampled", ".sampled", 1.025, None),
+)
+LEAST_SPEED = 0.997  # Against the original, of every output that has no goal of its own.
+LLVM_BEST = ("sqlite", "llc")
+AGAINST_RELEASE = ("sqlite", "python", "llc", "cc1plus", "ruff")
 
 
 @dataclass(frozen=True)
@@ -77,102 +48,190 @@ class Race:
     """A cell that is measured last, so that no tool is timed beside it."""
 
     workload: Workload
-    baseline: str
-    binary: str
+    baseline: Path
+    binary: Path
     rounds: int = 0
 
     def run(self, core: int, rounds: int) -> str:
-        workload = self.workload
-        command = ["taskset", "-c", core, WORKLOADS / "speedup.py", workload.directory]
-        command += [workload.kind, workload.file(self.baseline), workload.file(self.binary)]
-        command += ["-n", self.rounds or rounds]
+        command = ["taskset", "-c", core, WORKLOADS / "speedup.py", self.workload.directory]
+        command += [self.workload.kind, self.baseline, self.binary, "-n", self.rounds or rounds]
         line = subprocess.check_output([*map(str, command)], text=True)
-        print(f"{line.strip()} against {workload.name}{self.baseline}", file=sys.stderr)
+        print(f"{line.strip()} against {self.baseline.name}", file=sys.stderr)
         return line.strip().split(maxsplit=2)[2]
 
 
-Row = dict[str, object]
-Tables = dict[str, list[Row]]
+def race(workload: Workload, baseline: str, binary: str, rounds: int = 0) -> Race:
+    return Race(workload, workload.file(baseline), workload.file(binary), rounds)
 
 
-def compare_instrumented(workload: Workload) -> dict[str, Row]:
-    def instrument(tool: object, suffix: str) -> Cost:
-        counts = workload.file(suffix + ".counts")
-        counts.unlink(missing_ok=True)
-        cost = workload.run_tool(tool, suffix, "-instrument", f"-instrumentation-file={counts}")
-        workload.train(suffix)
-        counts.replace(workload.file(suffix + ".train"))  # Later runs must not add to it.
-        return cost
+Row = dict[str, object]  # A list of races stands for the slowest of them.
+Rows = Iterator[tuple[str, Row]]  # Each with the title of its table.
+Workloads = dict[str, Workload]
 
-    instrumenting = instrument("bolt", ".inst")
-    optimizing, coverage, taken = workload.optimize(".inst.train", ".bolt")
-    speed: Row = {"Against the original": Race(workload, "", ".bolt")}
-    layout: Row = {"Profile moved": coverage, "Taken branches": taken}
-    layout["Stripped size"] = workload.growth(".bolt")
-    optimizer: Row = {"bolt-py": optimizing}
-    counting: Row = {"bolt-py": instrumenting}
-    slowdown: Row = {"bolt-py": Race(workload, ".inst", "", 2)}
+
+def goals(workloads: Workloads) -> Rows:
+    for name, remark, baseline, output, speed, growth in GOALS:
+        if workload := workloads.get(name):
+            row: Row = {"Workload": f"`{name}`{remark}", "Baseline": BASELINES[baseline]}
+            row["Speed"] = race(workload, baseline, output)
+            row["Growth, stripped"] = f"{workload.growth(output):.1%}"
+            yield "Goals", row | {"Goal": f"{speed:.3f}" + (f", {growth:.0%}" if growth else "")}
+
+
+def other_goals(workloads: Workloads) -> Rows:
+    listed = {(name, output) for name, _, _, output, _, _ in GOALS}
+    races = [
+        race(workload, "", output)
+        for name, workload in workloads.items()
+        for output in (".bolt", ".sampled")[: 1 + (name == workload.kind)]
+        if (name, output) not in listed
+    ]
+    if races:
+        row: Row = {"Workload": "Every other workload, either profile", "Baseline": "the original"}
+        yield "Goals", row | {"Speed": races, "Goal": LEAST_SPEED}
+
+
+def for_each(rows_of: Callable[[Workload], Rows]) -> Callable[[Workloads], Rows]:
+    def part(workloads: Workloads) -> Rows:
+        for name, workload in workloads.items():
+            for title, row in rows_of(workload):
+                yield title, {"Workload": f"`{name}`", **row}
+
+    return part
+
+
+def counted(workload: Workload) -> Rows:
+    speed: Row = {"Against the original": race(workload, "", ".bolt")}
+    layout: Row = {"Profile moved": f"{workload.statistics('.bolt')['coverage']:.1%}"}
+    layout["Taken branches"] = f"{workload.taken_branches('.bolt'):+.0%}"
+    layout["Stripped size"] = f"{workload.growth('.bolt'):+.1%}"
+    if workload.name in AGAINST_RELEASE:
+        speed[f"Against commit {RELEASE}"] = race(workload, ".release", ".bolt")
     if workload.name in WITH_RELOCATIONS:
-        theirs = instrument(LLVM / "llvm-bolt", ".llvm-inst")
-        counting |= {"LLVM": theirs, "Ratios": instrumenting.relative_to(theirs)}
-        theirs, taken = workload.optimize_with_llvm(".llvm-inst.train", ".llvm")
-        optimizer |= {"LLVM": theirs, "Ratios": optimizing.relative_to(theirs)}
-        slowdown["LLVM"] = Race(workload, ".llvm-inst", "", 1)
-        speed["Against LLVM's output"] = Race(workload, ".llvm", ".bolt")
-        speed["From LLVM's profile, against the original"] = Race(workload, "", ".crossed")
-        layout |= {"LLVM: taken branches": taken, "LLVM: stripped size": workload.growth(".llvm")}
-        layout["LLVM's profile moved"] = workload.optimize(".llvm-inst.train", ".crossed")[1]
-    return {
-        "Speedup from instrumentation": speed,
-        "Layout and size": layout,
-        "Optimizing": optimizer,
-        "Instrumenting": counting,
-        "Slowdown while instrumented": slowdown,
-    }
+        speed["Against LLVM's basic"] = race(workload, ".llvm", ".bolt")
+        speed["From LLVM's profile, against the original"] = race(workload, "", ".crossed")
+        layout["LLVM: taken branches"] = f"{workload.taken_branches('.llvm'):+.0%}"
+        layout["LLVM's basic: size"] = f"{workload.growth('.llvm'):+.1%}"
+    if workload.name in LLVM_BEST:
+        for suffix in (".llvm-fastest", ".llvm-smallest"):
+            layout[f"{BASELINES[suffix]}: size"] = f"{workload.growth(suffix):+.1%}"
+    yield "Speedup from instrumentation", speed
+    yield "Layout and size", layout
 
 
-def compare_samples(workload: Workload) -> dict[str, Row]:
-    if workload.name != workload.kind:
-        return {}
-    workload.train(wrapper=f"perf record -q -N -e cpu-clock:u -F 20000 -o {workload.name}.perf --")
-    _, coverage, _ = workload.optimize(".perf", ".sampled")
-    row: Row = {"bolt-py": Race(workload, "", ".sampled"), "Profile moved": coverage}
+def sampled(workload: Workload) -> Rows:
+    if workload.name == workload.kind:
+        row: Row = {"bolt-py": race(workload, "", ".sampled")}
+        row["Profile moved"] = f"{workload.statistics('.sampled')['coverage']:.1%}"
+        if workload.name in WITH_RELOCATIONS:
+            row["LLVM"] = race(workload, "", ".llvm-sampled", 2)
+        yield "Speedup from timer samples", row
+
+
+def optimizing(workload: Workload) -> Rows:
+    ours = workload.cost(".bolt")
+    row: Row = {"bolt-py": ours}
     if workload.name in WITH_RELOCATIONS:
-        workload.run_tool(LLVM / "perf2bolt", ".perf.fdata", "-ba", "-p", workload.file(".perf"))
-        workload.optimize_with_llvm(".perf.fdata", ".llvm-sampled")
-        row["LLVM"] = Race(workload, "", ".llvm-sampled", 2)
-    return {"Speedup from timer samples": row}
+        theirs = workload.cost(".llvm")
+        row |= {"LLVM's basic": theirs, "Ratios to LLVM": ours.relative_to(theirs)}
+    if workload.name in AGAINST_RELEASE:
+        theirs = workload.cost(".release")
+        row |= {f"Commit {RELEASE}": theirs, "Ratios to that commit": ours.relative_to(theirs)}
+    yield "Optimizing", row
 
 
-def compare_perf2bolt(workload: Workload) -> dict[str, Row]:
+def instrumenting(workload: Workload) -> Rows:
+    ours = workload.cost(".inst")
+    cost: Row = {"bolt-py": ours}
+    slowdown: Row = {"bolt-py": race(workload, ".inst", "", 2)}
+    if workload.name in WITH_RELOCATIONS:
+        theirs = workload.cost(".llvm-inst")
+        cost |= {"LLVM": theirs, "Ratios": ours.relative_to(theirs)}
+        slowdown["LLVM"] = race(workload, ".llvm-inst", "", 1)
+    yield "Instrumenting", cost
+    yield "Slowdown while instrumented", slowdown
+
+
+def start_up(workload: Workload) -> Rows:
+    """Medians of CPU time over many starts, taken in turns."""
+    if workload.name != "ruff":
+        return
+    columns = {"Original": "", f"Commit {RELEASE}": ".release", "bolt-py": ".bolt"}
+    times: dict[str, list[float]] = {column: [] for column in columns}
+    for _ in range(STARTS):
+        for column, suffix in columns.items():
+            command = [workload.file(suffix), "--version"]
+            with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+                _, status, usage = os.wait4(process.pid, 0)
+            if status:
+                sys.exit(f"{command[0]} --version failed")
+            times[column].append(usage.ru_utime + usage.ru_stime)
+    row: Row = {column: f"{1000 * statistics.median(times[column]):.3f} ms" for column in columns}
+    yield "Start-up, with `--version`", row
+
+
+def converting(workload: Workload) -> Rows:
     if workload.name != "sqlite":
-        return {}
-    recorder, recording = workload.directory / "softlbr", workload.file(".lbr")
-    subprocess.run(["gcc", "-O2", "-o", recorder, SAMPLES / "softlbr.c"], check=True)
+        return
+    recorder, recording = workload.directory / "softlbr", workload.path(".lbr")
+    subprocess.run(["gcc", "-O2", "-o", recorder, ROOT / "samples" / "softlbr.c"], check=True)
     workload.train(wrapper=f"./softlbr -o {recording.name} -i 700 -n 2000 -r 500 --")
-    ours = workload.run_tool("perf2bolt", ".lbr.fdata", "-p", recording)
-    theirs = workload.run_tool(LLVM / "perf2bolt", ".llvm-lbr.fdata", "-p", recording)
+    ours = workload.run_tool(["perf2bolt"], ".lbr.fdata", "-p", recording)
+    theirs = workload.run_tool([LLVM / "perf2bolt"], ".lbr.llvm-fdata", "-p", recording)
     recording.unlink()
     row: Row = {"bolt-py": ours, "LLVM": theirs, "Ratios": ours.relative_to(theirs)}
-    return {"Converting a million branch samples": row}
+    yield "Converting a million branch samples", row
 
 
-def run_races(tables: Tables, rounds: int) -> None:
+def baselines(workloads: Workloads) -> Rows:
+    """Only makes the files that the goals are measured against, for later runs."""
+    for name, _, baseline, _, _, _ in GOALS:
+        if workload := workloads.get(name):
+            growth = f"{workload.growth(baseline):.1%}"
+            yield "Baselines", {"File": f"`{name}{baseline}`", "Growth, stripped": growth}
+
+
+# The tools are timed first, so that the other parts find their outputs.
+PARTS: dict[str, Callable[[Workloads], Rows]] = {
+    "instrumenting": for_each(instrumenting),
+    "optimizing": for_each(optimizing),
+    "baselines": baselines,
+    "goals": goals,
+    "other-goals": other_goals,
+    "counted": for_each(counted),
+    "sampled": for_each(sampled),
+    "start-up": for_each(start_up),
+    "converting": for_each(converting),
+}
+ALL_PARTS = [*PARTS, "growth"]
+
+
+def run_races(rows: list[Row], rounds: int) -> None:
+    """Put the results in the place of the races, running each race once."""
     cores: SimpleQueue[int] = SimpleQueue()
     for core in sorted(os.sched_getaffinity(0))[:MAX_RACES]:
         cores.put(core)
 
-    def settle(row: Row, column: str, race: Race) -> None:
+    def run(race: Race) -> str:
         core = cores.get()
         try:
-            row[column] = race.run(core, rounds)
+            return race.run(core, rounds)
         finally:
             cores.put(core)
 
-    cells = [(row, *cell) for rows in tables.values() for row in rows for cell in row.items()]
+    cells = [
+        (row, column, cell if isinstance(cell, list) else [cell])
+        for row in rows
+        for column, cell in row.items()
+        if isinstance(cell, Race | list)
+    ]
+    races = list(dict.fromkeys(race for _, _, own in cells for race in own))
     with ThreadPoolExecutor(cores.qsize()) as pool:
-        for future in [pool.submit(settle, *cell) for cell in cells if isinstance(cell[2], Race)]:
-            future.result()
+        results = dict(zip(races, pool.map(run, races)))
+    for row, column, own in cells:
+        slowest = min(own, key=lambda race: float(results[race].split()[0]))
+        which = f", `{slowest.binary.name}`" if isinstance(row[column], list) else ""
+        row[column] = results[slowest] + which
 
 
 def print_table(title: str, rows: list[Row]) -> None:
@@ -182,30 +241,32 @@ def print_table(title: str, rows: list[Row]) -> None:
     print(f"\n### {title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
 
 
-def main() -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--directory", type=Path, required=True)
-    parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--rounds", type=int, default=6)
-    args = parser.parse_args()
-    workloads = [Workload(args.directory.resolve(), name) for name in args.workloads]
-    kinds = dict.fromkeys(workload.kind for workload in workloads)
-    subprocess.run([WORKLOADS / "build.sh", args.directory, *kinds], stdout=sys.stderr, check=True)
-    parts: dict[str, Callable[[Workload], dict[str, Row]]] = dict(
-        zip(PARTS, (compare_instrumented, compare_samples, compare_perf2bolt))
-    )
-    tables: Tables = {}
-    for workload in workloads:
-        if workload.name != workload.kind:
-            source = workload.directory / workload.kind
-            subprocess.run(["strip", "-o", workload.file(), source], check=True)
-        for part in args.parts:
-            for title, row in parts[part](workload).items():
-                tables.setdefault(title, []).append({"Workload": f"`{workload.name}`", **row})
-    run_races(tables, args.rounds)
-    for title, rows in tables.items():
-        print_table(title, rows)
+    add = parser.add_argument
+    add("--directory", type=Path, required=True, help="for all files; later runs reuse some")
+    add("--workloads", nargs="+", choices=NAMES, default=NAMES)
+    add("--parts", nargs="+", choices=ALL_PARTS, default=[p for p in ALL_PARTS if p != "baselines"])
+    add("--shapes", nargs="+", choices=SHAPES, default=SHAPES, help="for the part `growth`")
+    add("--rounds", type=int, default=6)
+    add("--keep-counts", action="store_true", help="reuse bolt-py's counts from an earlier run")
+    return parser
+
+
+def main() -> None:
+    args = make_parser().parse_args()
+    directory, workloads = args.directory.resolve(), {}
+    if parts := [part for name, part in PARTS.items() if name in args.parts]:
+        kinds = dict.fromkeys(name.removesuffix("-stripped") for name in args.workloads)
+        subprocess.run([WORKLOADS / "build.sh", directory, *kinds], stdout=sys.stderr, check=True)
+        kept = (*KEPT, ".counts") if args.keep_counts else KEPT
+        workloads = {name: Workload(directory, name, kept) for name in args.workloads}
+    rows = [row for part in parts for row in part(workloads)]
+    if "growth" in args.parts:
+        rows += [("Ten times the input", measure_growth(shape)) for shape in args.shapes]
+    run_races([row for _, row in rows], args.rounds)
+    for title in dict.fromkeys(title for title, _ in rows):
+        print_table(title, [row for own, row in rows if own == title])
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from bolt_py.elf.binary import Binary
 from bolt_py.elf.refusals import read_input
 from bolt_py.errors import BadInputError
 from bolt_py.files import PathLike, as_paths, check_outputs, open_output
@@ -10,14 +11,12 @@ from bolt_py.lift.program import read_program
 from bolt_py.lift.regions import UNBOUNDED
 from bolt_py.options import AggregateOptions
 from bolt_py.profile import sources
-from bolt_py.profile.addresses import names_of, to_names, undescribed_warnings
+from bolt_py.profile.addresses import AddressProfile, names_of, to_names, undescribed_warnings
 from bolt_py.profile.execution import counted_execution, recorded_execution
 from bolt_py.profile.formats.fdata import write_fdata
 from bolt_py.profile.model import Recording
 from bolt_py.profile.traces import Aggregation, aggregate_recording
-from bolt_py.results import (
-    AggregateResult,
-)
+from bolt_py.results import AggregateResult
 from bolt_py.workers import Progress, Workers
 
 MAX_MISMATCHING_SHARE = 0.1
@@ -52,7 +51,7 @@ def aggregate(
     else:
         found = Aggregation(sources.read_counted(program, paths, options, workers), 0, 0, 0, {})
     if not found.profile.total > found.profile.unmatched:
-        raise BadInputError(f"{paths[0]}: no sample lies in a function of {elf.path}")
+        raise BadInputError(f"{paths[0]}: {_why_nothing_fits(elf, found.profile, is_recorded)}")
     warnings, wrapped_share = recording.warnings + _trace_warnings(found), None
     with open_output(Path(output)) as file:
         if for_compiler:
@@ -82,6 +81,17 @@ def aggregate(
         wrapped_share=wrapped_share,
         warnings=tuple(warnings),
     )
+
+
+def _why_nothing_fits(elf: Binary, profile: AddressProfile, is_recorded: bool) -> str:
+    start = f"no sample lies in a function of {elf.path}"
+    if profile.undescribed:
+        return f"{start}: no symbol or FDE describes the sampled code; use the unstripped file"
+    if profile.unmatched:
+        return f"{start}: it has none of the profile's names; is it stripped, or another program?"
+    if is_recorded:
+        return f"{start}: the addresses are not link-time addresses of its code, or only returns"
+    return f"{start}: the profile's counts are all 0"
 
 
 def _trace_warnings(found: Aggregation) -> list[str]:

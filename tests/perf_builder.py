@@ -44,7 +44,7 @@ class Event:
         body = words(0, 1000, self.fields, self.read_format, flags, 0, 0, 0, self.branch_type)
         return (head + body).ljust(self.attr_size, b"\0")[: self.attr_size]
 
-    def sample(self, stack=(), *, ip=0, pid=10, time=100):
+    def sample(self, stack=(), *, ip=0, pid=10, time=100, chain=(1, 2, 3)):
         """`stack` is (from, to) or (from, to, flags), newest first."""
         values = 1 + (self.read_format & 0b10100).bit_count()
         times = [7] * (self.read_format & 3).bit_count()
@@ -62,7 +62,7 @@ class Event:
             (CPU, words(1)),
             (PERIOD, words(1000)),
             (READ, words(2, *times, *[9] * 2 * values) if group else words(*times, *[9] * values)),
-            (CALLCHAIN, words(3, 1, 2, 3)),
+            (CALLCHAIN, words(len(chain), *chain)),
             (RAW, struct.pack("<I", 12) + bytes(12)),
             (BRANCH_STACK, words(len(stack), *index, *entries)),
         )
@@ -128,13 +128,14 @@ def compressed(records, *, version=1, piece=50):
     return [record(83, words(len(each)) + each + bytes(-len(each) % 8)) for each in pieces]
 
 
-def file_format(events, records, build_ids=None, names=None):
-    features = {}
+def file_format(events, records, build_ids=None, names=None, features=()):
+    features = dict(features)
     if build_ids:
         features[2] = b"".join(build_id_record(*item) for item in build_ids.items())
     if names:
         features[3] = bytes(8)
         features[12] = event_names(events, names)
+    features = dict(sorted(features.items()))
     ids = words(*(event.id for event in events))
     attrs = b"".join(event.attr() + words(104 + 8 * n, 8) for n, event in enumerate(events))
     data = b"".join(records)

@@ -189,7 +189,7 @@ def test_random_stacks_against_plain_counting(read, monkeypatch, size, chunk_siz
         kept = [
             (link.get(source, EXTERNAL), link.get(target, EXTERNAL), flags & 1)
             for source, target, flags in stack
-            if KERNEL not in (source, target) and pid in biases
+            if KERNEL not in (source, target) and flags >> 24 & 3 != 1 and pid in biases
         ]
         taken.update(entry[:2] for entry in kept if entry[:2] != (EXTERNAL, EXTERNAL))
         missed.update(entry[:2] for entry in kept if entry[2])
@@ -287,6 +287,8 @@ def test_pid_limit_and_progress(read):
     assert_hits(read(data, max_samples=2), 2)
     with pytest.raises(BadInputError, match="no samples of pid 30"):
         read(data, pid=30)
+    with pytest.raises(BadInputError, match="pid 30 did not have app loaded"):
+        read(built(load(), hit(), hit(pid=30)), pid=30)
 
 
 @pytest.mark.parametrize(
@@ -297,6 +299,78 @@ def test_addresses_are_used_without_branch_entries(read, event):
     recording = read(built(load(event), *samples, event=event))
     assert not recording.has_branches
     assert recording.ips.tolist() == [[EXTERNAL, 2], [0x1234, 2]]
+
+
+def test_callers_of_timer_samples(read):
+    event, user = pb.Event(pb.PLAIN | pb.CALLCHAIN), 2**64 - 512
+    here, caller, outer = BIAS + 0x1234, BIAS + 0x2005, BIAS + 0x3005
+    samples = [
+        *[event.sample(ip=here, chain=[user, here, caller, outer])] * 2,
+        event.sample(ip=here, chain=[user, here, outer]),
+        event.sample(ip=here, chain=[user, here, LIBRARY, outer]),
+        event.sample(ip=KERNEL, chain=[2**64 - 128, KERNEL, user, here, caller]),
+        event.sample(ip=here, chain=[user, here]),
+        event.sample(ip=caller, chain=[user, caller]),
+        event.sample(ip=here, chain=[]),
+    ]
+    recording = read(built(load(event), *samples, event=event))
+    assert recording.callers.tolist() == [[0x1234, 0x2005, 2], [0x1234, 0x3005, 1]]
+    assert combine([recording] * 2).callers[:, 2].tolist() == [4, 2]
+
+
+def test_wrong_path_entries_are_dropped(read):
+    newer, older = (BIAS + 0x1120, BIAS + 0x2000, 1 | 3 << 24), (BIAS + 0x1010, BIAS + 0x1100)
+    undone = (BIAS + 0x1110, BIAS + 0x3000, 1 << 24)
+    assert_hits(read(built(load(), EVENT.sample([undone, newer, undone, (*older, 2 << 24)]))))
+
+
+@pytest.mark.parametrize(
+    ("branch", "depth", "count"),
+    [
+        ((0x1010, 0x1100), 32, 1),
+        ((0x1010, 0x1100), 16, 2),
+        ((0x1110, 0x1100), 32, 2),
+        ((0x1210, 0x1100), 32, 1),
+    ],
+    ids=["forward", "not Skylake", "a loop", "back across a return"],
+)
+def test_doubled_newest_entry(read, branch, depth, count):
+    code = (b"\x90" * 0x1200 + b"\xc3").ljust(0x4000, b"\x90")
+    target = replace(APP, read=lambda address, size: code[address : address + size])
+    stack = [[BIAS + address for address in branch]] * 2 + [(LIBRARY, LIBRARY)] * (depth - 2)
+    recording = read(built(load(), EVENT.sample(stack)), target)
+    assert recording.branches.tolist() == [[*branch, count, 0]]
+
+
+@pytest.mark.parametrize(("read_format", "lost"), [(0, 24), (16, 12)])
+def test_lost_records_are_counted(read, read_format, lost):
+    event = pb.Event(read_format=read_format)
+    losses = [pb.record(2, pb.words(1, 5)), pb.record(2, pb.words(1, 7))]
+    losses += [pb.record(13, pb.words(12)), pb.record(13, pb.words(99), 1 << 15)]
+    (warning,) = read(built(load(), *losses, hit(), event=event)).warnings
+    assert f": {lost} records were lost" in warning
+
+
+def test_directory(tmp_path):
+    with pytest.raises(BadInputError, match="no file named data"):
+        read_perf_data(tmp_path, APP)
+    header = pb.file_format([EVENT], [EVENT.comm(10, 0)], {"/bin/app": BUILD_ID}, None, {24: b"1"})
+    (tmp_path / "data").write_bytes(header)
+    with pytest.raises(BadInputError, match="only the header"):
+        read_perf_data(tmp_path, APP)
+    parts = [
+        hit() * 2,
+        b"",
+        b"".join(pb.compressed([hit(), load()])),
+        b"".join(pb.compressed([hit()])),
+    ]
+    for number, part in enumerate(parts):
+        (tmp_path / f"data.{number}").write_bytes(part)
+    for path in (tmp_path, tmp_path / "data"):
+        assert_hits(recording := read_perf_data(path, APP), 4)
+        assert recording.warnings == []
+    (tmp_path / "data.1").unlink()
+    assert "data.1 is missing" in read_perf_data(tmp_path, APP).warnings[0]
 
 
 def test_filtered_branches_give_no_traces(read):
@@ -339,6 +413,7 @@ def test_unfinished_recording(read, data, message):
     assert sum(message in warning for warning in recording.warnings) == 1
 
 
+NO_IP = pb.Event(pb.TID | pb.TIME)
 REFUSED = {
     "is empty": b"",
     "not a perf.data": b"B 1 2 3 4\n",
@@ -349,6 +424,17 @@ REFUSED = {
     "another program": built(load(path="/bin/other"), hit()),
     "no sample fell in its code": built(load(), hit(bias=LIBRARY)),
     "do not fit its segments": built(EVENT.mmap("/bin/app", BIAS, 0x1000, 0x9000), hit()),
+    "all are in the kernel": built(load(), EVENT.sample(ip=KERNEL)),
+    "all are in its libraries": built(load(), EVENT.sample(ip=LIBRARY)),
+    "all are of other processes": built(load(), hit(pid=11)),
+    "another program .'other'": built(load(path="/x/other"), load(path="/libc.so.6"), hit()),
+    "does not say what each process had loaded": built(hit()),
+    "recorded on 'aarch64'": pb.file_format([EVENT], [hit()], features={6: b"\7\0\0\0aarch64"}),
+    "hardware trace": built(load(), pb.record(70, bytes(8))),
+    "`perf stat` wrote": built(pb.record(75, bytes(8))),
+    "no samples before the cut": pb.pipe_format([EVENT], [load(), hit()])[:-9],
+    "no samples; 7 records were lost": built(load(), pb.record(2, pb.words(1, 7))),
+    "without their addresses": built(load(), NO_IP.sample(), event=NO_IP),
     "bad size": built(load(), bytes(8), hit()),
     "too short for its branch stack": built(load(), patched(hit(), 40, 1 << 61)),
     "does not describe its events": pb.pipe_format([], [hit()]),

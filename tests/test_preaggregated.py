@@ -28,9 +28,9 @@ S 24 7
 
 @pytest.fixture
 def read(tmp_path):
-    def read(data, basic_events=False):
+    def read(data, basic_events=False, **options):
         (tmp_path / "p.txt").write_bytes(data)
-        return read_preaggregated(tmp_path / "p.txt", basic_events=basic_events)
+        return read_preaggregated(tmp_path / "p.txt", basic_events=basic_events, **options)
 
     return read
 
@@ -61,6 +61,37 @@ def test_every_kind_of_line(read, data):
     assert "-ba" in recording.warnings[0]
 
 
+@pytest.mark.parametrize(
+    ("line", "meaning"),
+    [
+        ("T ffffffffffffffff 20 28 5", "F 20 28 5"),
+        ("T -1 20 28 5", "F 20 28 5"),
+        ("T 0xFFFFFFFFFFFFFFFE 20 28 5", "f 20 28 5"),
+        ("T -2 20 28 5", "f 20 28 5"),
+        ("R -3 20 28 5 0", "r 20 28 5"),
+        ("B 10 20 5", "B 10 20 5 0"),
+        ("T 10 20 -1 5 2", "B 10 20 5 2"),
+        ("B deadbeef:10 AB12:20 5", "B X:0 20 5"),
+        ("T 10 deadbeef:20 deadbeef:28 5", "T 10 0 0 5"),
+    ],
+)
+def test_lines_that_mean_the_same(read, line, meaning):
+    first, second = (read(text.encode(), build_id=b"\xab\x12") for text in (line, meaning))
+    assert first.branches.tolist() == second.branches.tolist()
+    assert first.traces.tolist() == second.traces.tolist()
+
+
+def test_addresses_of_several_files(read):
+    def branches(data, **options):
+        return read(data, build_id=b"\xab", **options).branches[:, :2].tolist()
+
+    assert branches(b"B 10 ab:20 1\n") == [[0x10, 0x20]]
+    assert branches(b"B 10 ab:20 1\n", is_library=True) == [[EXTERNAL, 0x20]]
+    assert branches(b"B 10 20 1\n", is_library=True) == [[0x10, 0x20]]
+    with pytest.raises(BadInputError, match="build id cd, not ab; pass -ignore-build-id"):
+        branches(b"B cd:10 cd:20 1\n")
+
+
 def test_samples(read):
     for recording in (read(CLEAN, basic_events=True), read(b"S 24 3\nS 24 4\n")):
         assert not recording.has_branches
@@ -74,7 +105,9 @@ def test_samples(read):
     [
         (b"E cycles\n", ": the profile is empty"),
         (b"\nQ 1 2\n", ":2: a line starts with"),
-        (b"B 1 2 3\n", ":1: expected B FROM TO COUNT MISPREDICTED"),
+        (b"B 1 2\n", r":1: expected B FROM TO COUNT \[MISPREDICTED]"),
+        (b"F 1 2 3 0\n", ":1: expected F START END COUNT,"),
+        (b"T -4 2 3 1\n", ":1: '-4' is not a hexadecimal address"),
         (b"F 1 g 3\n", ":1: 'g' is not a hexadecimal address"),
         (b"F 1 2 -3\n", ":1: '-3' is not a decimal count"),
         (b"S 1 9000000000000000000\n" * 2, ":2: counts add up"),

@@ -1,6 +1,6 @@
 """Profiles in memory: a `Recording` by address, and a `Profile` by symbol name and offset."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -82,6 +82,7 @@ class Target:
     build_id: bytes  # Empty if it has none.
     is_position_independent: bool  # A PIE or a shared library.
     segments: tuple[tuple[int, int, int], ...]  # (p_offset, p_vaddr, p_filesz), executable only.
+    read: Callable[[int, int], bytes] | None = None  # Its code, by address and size.
 
 
 def no_rows(columns: int) -> Ints:
@@ -98,6 +99,10 @@ class Recording:
     traces: Ints = field(default_factory=lambda: no_rows(4))
     # address, count. Filled only if there are no branch stacks; at most one row is EXTERNAL.
     ips: Ints = field(default_factory=lambda: no_rows(2))
+    # sampled address, return address of the innermost frame, count: of the samples in `ips` that
+    # have a call chain, and both addresses in the binary. Code without a frame pointer makes it
+    # the return address of an outer frame, or any number.
+    callers: Ints = field(default_factory=lambda: no_rows(3))
     has_branches: bool = False
     events: list[str] = field(default_factory=list)  # As `perf script` prints them.
     samples: int = 0  # All of them, with those that `ignored` and `empty_stacks` count.
@@ -118,6 +123,7 @@ def combine(recordings: Sequence[Recording]) -> Recording:
         branches=sum_rows([no_rows(4), *(each.branches for each in recordings)], 2),
         traces=sum_rows([no_rows(4), *(each.traces for each in recordings)], 3),
         ips=sum_rows([no_rows(2), *(each.ips for each in recordings)], 1),
+        callers=sum_rows([no_rows(3), *(each.callers for each in recordings)], 2),
         has_branches=any(each.has_branches for each in recordings),
         events=list(dict.fromkeys(name for each in recordings for name in each.events)),
         samples=sum(each.samples for each in recordings),

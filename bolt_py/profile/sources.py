@@ -35,6 +35,8 @@ def kind_of(path: Path, if_pipe: Kind) -> Kind:
     """A pipe cannot be read twice, so it is taken to be what the command usually reads."""
     if path.exists() and not path.is_file() and not path.is_dir():
         return if_pipe
+    if path.is_dir():
+        return Kind.PERF_DATA
     with open_input(path) as file:
         head = file.read(16)
     if head.startswith(COUNTERS_MAGIC):
@@ -48,13 +50,10 @@ def read_recordings(
     binary: Binary, paths: Sequence[Path], options: AggregateOptions, workers: Workers
 ) -> Recording:
     if options.pre_aggregated:
-        return combine([read_preaggregated(p, basic_events=options.basic_events) for p in paths])
-    code = [(s.offset, s.address, s.file_size) for s in binary.loads if s.flags & c.PF_X]
+        return combine([_read_preaggregated(binary, path, options) for path in paths])
     read = partial(
         read_perf_data,
-        target=Target(
-            binary.path.resolve().name, binary.build_id, binary.is_position_independent, tuple(code)
-        ),
+        target=_target_of(binary),
         basic_events=options.basic_events,
         ignore_build_id=options.ignore_build_id,
         pid=options.pid,
@@ -62,6 +61,23 @@ def read_recordings(
         progress=partial(workers.report, "Reading samples"),
     )
     return combine([read(path) for path in paths])
+
+
+def _target_of(binary: Binary) -> Target:
+    code = tuple((s.offset, s.address, s.file_size) for s in binary.loads if s.flags & c.PF_X)
+    name = binary.path.resolve().name
+    return Target(name, binary.build_id, binary.is_position_independent, code, binary.read)
+
+
+def _read_preaggregated(binary: Binary, path: Path, options: AggregateOptions) -> Recording:
+    if (kind := kind_of(path, Kind.FDATA)) is not Kind.FDATA:
+        raise BadInputError(f"{path}: {kind.value}, not pre-aggregated text; leave out -pa")
+    return read_preaggregated(
+        path,
+        basic_events=options.basic_events,
+        build_id=None if options.ignore_build_id else binary.build_id,
+        is_library=binary.is_position_independent and not binary.segment(c.PT_INTERP),
+    )
 
 
 def read_source(binary: Binary, path: Path, ignore_build_id: bool, workers: Workers) -> Source:

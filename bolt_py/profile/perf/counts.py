@@ -14,12 +14,13 @@ import numpy as np
 from bolt_py.arrays import Ints, find, ints
 from bolt_py.errors import BadInputError
 from bolt_py.profile.model import EXTERNAL, Target, no_rows, sum_rows
-from bolt_py.profile.perf.maps import USER_SPACE_END, View
-from bolt_py.profile.perf.samples import Words
+from bolt_py.profile.perf.maps import View
+from bolt_py.profile.perf.samples import USER_SPACE_END, Words
 
 KEY_BATCH = 1 << 20
 ROW_BATCH = 1 << 17
 MAX_CODE_SIZE = 1 << 40
+KEY_BITS = 63
 
 OUTSIDE = 0  # The code of every external address.
 NO_TRACE = -1  # In place of the code at which a trace ends.
@@ -36,6 +37,7 @@ class CodeSpace:
             address + size >= USER_SPACE_END for _, address, size in target.segments
         ):
             raise BadInputError(f"{target.name}: an executable segment is out of range")
+        self.size = sum(sizes) + 1
         self.bits = sum(sizes).bit_length()
         self._firsts = np.cumsum([1, *sizes])[:-1]
         # Link-time address minus code, for each segment.
@@ -91,11 +93,8 @@ class KeyCounter:
     def _flush(self) -> None:
         if not self._pending_size:
             return
-        batch = np.concatenate(self._pending)
+        keys, counts = _count_keys(np.concatenate(self._pending))
         self._pending, self._pending_size = [], 0
-        batch.sort()
-        firsts = np.flatnonzero(np.append(True, batch[1:] != batch[:-1]))
-        keys, counts = batch[firsts], np.diff(firsts, append=len(batch))
         index = find(self._keys, keys)
         new = index < 0
         self._counts[index[~new]] += counts[~new]
@@ -104,18 +103,65 @@ class KeyCounter:
         self._counts = np.insert(self._counts, places, counts[new])
 
 
+class RowCounter:
+    """Sums rows by their first `width` columns, in memory that follows the distinct ones."""
+
+    def __init__(self, width: int, counts: int = 1) -> None:
+        self._width = width
+        self._tables = [no_rows(width + counts)]  # The first is summed up.
+        self._pending = 0
+
+    def add(self, rows: Ints) -> None:
+        self._tables.append(rows)
+        self._pending += len(rows)
+        if self._pending > max(ROW_BATCH, len(self._tables[0])):
+            self._tables, self._pending = [self.result()], 0
+
+    def count(self, columns: Sequence[Ints], weights: Ints | None) -> None:
+        """Add a row for each place in the `columns`, which hold no negative number."""
+        widths = [int(column.max(initial=0)).bit_length() for column in columns]
+        if weights is not None or sum(widths) > KEY_BITS:
+            ones = np.ones_like(columns[0])
+            self.add(np.column_stack([*columns, ones if weights is None else weights]))
+            return
+        keys = np.zeros_like(columns[0])
+        for column, width in zip(columns, widths):
+            keys <<= width
+            keys |= column
+        keys, counts = _count_keys(keys)
+        shifts = sum(widths) - np.cumsum(widths)
+        fields = [keys >> shift & ((1 << width) - 1) for shift, width in zip(shifts, widths)]
+        self.add(np.column_stack([*fields, counts]))
+
+    def result(self) -> Ints:
+        return sum_rows(self._tables, self._width)
+
+
+def _count_keys(keys: Ints) -> tuple[Ints, Ints]:
+    """The distinct keys and their counts. Sorts `keys` in place."""
+    keys.sort()
+    firsts = np.flatnonzero(np.diff(keys, prepend=-1))
+    return keys[firsts], np.diff(firsts, append=len(keys))
+
+
 class BranchCounter:
     """Counts each entry together with the end of the trace that follows it."""
 
     def __init__(self, space: CodeSpace) -> None:
         self._space = space
-        self._length_bits = 63 - 2 * space.bits
+        self._length_bits = KEY_BITS - 2 * space.bits
         self._keys = KeyCounter()
-        self._rows = [no_rows(5)]  # from, to, end, count, mispredicted; the first is summed up.
-        self._pending_rows = 0
+        self._rows = RowCounter(3, counts=2)  # from, to, end, count, mispredicted
 
-    def add(self, sources: Ints, targets: Ints, ends: Ints, mispredicted: Ints) -> None:
+    def add(
+        self, sources: Ints, targets: Ints, ends: Ints, mispredicted: Ints, weights: Ints | None
+    ) -> None:
         """Count entries, given as codes. `ends` may hold NO_TRACE."""
+        if weights is not None:
+            self._rows.add(
+                np.column_stack([sources, targets, ends, weights, mispredicted * weights])
+            )
+            return
         if self._length_bits < 2:
             self._add_rows(sources, targets, ends, mispredicted)
             return
@@ -138,7 +184,7 @@ class BranchCounter:
 
     def result(self) -> tuple[Ints, Ints]:
         """The `branches` and `traces` of a Recording."""
-        rows = np.concatenate([*self._rows, self._unpack_keys()])
+        rows = np.concatenate([self._rows.result(), self._unpack_keys()])
         has_trace = rows[:, 2] != NO_TRACE
         touches_binary = (rows[:, 0] != OUTSIDE) | (rows[:, 1] != OUTSIDE)
         for column in range(3):
@@ -148,10 +194,7 @@ class BranchCounter:
 
     def _add_rows(self, sources: Ints, targets: Ints, ends: Ints, mispredicted: Ints) -> None:
         ones = np.ones_like(sources)
-        self._rows.append(np.column_stack([sources, targets, ends, ones, mispredicted]))
-        self._pending_rows += len(sources)
-        if self._pending_rows > max(ROW_BATCH, len(self._rows[0])):
-            self._rows, self._pending_rows = [sum_rows(self._rows, 3)], 0
+        self._rows.add(np.column_stack([sources, targets, ends, ones, mispredicted]))
 
     def _unpack_keys(self) -> Ints:
         keys, counts = self._keys.result()

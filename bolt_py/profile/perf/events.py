@@ -23,6 +23,11 @@ SAMPLE_RAW = 1 << 10
 SAMPLE_BRANCH_STACK = 1 << 11
 SAMPLE_IDENTIFIER = 1 << 16
 
+READ_TIMES = 1 << 0 | 1 << 1
+READ_ID = 1 << 2
+READ_GROUP = 1 << 3
+READ_LOST = 1 << 4
+
 BRANCH_ANY = 1 << 3
 BRANCH_CALL_STACK = 1 << 11
 BRANCH_HW_INDEX = 1 << 17
@@ -65,6 +70,10 @@ class Event:
         return bool(
             self.sample_type & SAMPLE_BRANCH_STACK and not self.branch_type & BRANCH_CALL_STACK
         )
+
+    @property
+    def records_chains(self) -> bool:
+        return bool(self.sample_type & SAMPLE_CALLCHAIN)
 
     @property
     def filters_branches(self) -> bool:

@@ -1,9 +1,11 @@
-"""The perf.data container, in its file and pipe formats: header, events and feature sections."""
+"""The perf.data container, as a file, a pipe or a directory: header, events, feature sections."""
 
 import os
+import re
 import shutil
 import struct
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,13 +14,16 @@ from typing import BinaryIO
 from bolt_py.elf.reader import Reader
 from bolt_py.errors import BadInputError
 from bolt_py.files import open_input
-from bolt_py.profile.perf.events import MIN_ATTR_SIZE, Events, event_name
+from bolt_py.profile.perf.events import MIN_ATTR_SIZE, READ_LOST, Events, event_name
 from bolt_py.profile.perf.records import (
     HEADER_RECORDS,
+    LOSS_RECORDS,
+    OTHER_USE_RECORDS,
     RECORD_ATTR,
     RECORD_BUILD_ID,
     RECORD_FEATURE,
     RECORD_HEADER,
+    RECORD_LOST,
     Chunk,
     Record,
     RecordStream,
@@ -31,11 +36,14 @@ PIPE_HEADER_SIZE = 16
 MAX_SECTION_SIZE = 1 << 26  # Of the sections that are read whole: events, ids, build ids.
 
 FEATURE_BUILD_ID = 2
+FEATURE_ARCH = 6
 FEATURE_EVENT_DESC = 12
 FEATURE_DIR_FORMAT = 24
 BUILD_ID_SIZE = 20
 MISC_BUILD_ID_SIZE = 1 << 15
+MISC_FILTERED_BY_BPF = 1 << 15  # Samples that the user chose to drop.
 EVENT_UPDATE_NAME = 2
+DIRECTORY_HEADER = "data"  # The file with the header, in the directory of `--threads` or `--kcore`.
 
 _SECTION = struct.Struct("<QQ")  # offset, size
 # After magic and size: attr size, then attrs and data as sections, then the first 64 features.
@@ -43,6 +51,7 @@ _FILE_HEADER = struct.Struct("<5Q16xQ24x")
 _FILE_HEADER_SIZE = PIPE_HEADER_SIZE + _FILE_HEADER.size
 _FEATURES = {
     FEATURE_BUILD_ID: ("BUILD_ID", "the build id could not be checked"),
+    FEATURE_ARCH: ("ARCH", "the recording's machine is unknown"),
     FEATURE_EVENT_DESC: ("EVENT_DESC", "events get generic names"),
 }
 
@@ -59,6 +68,13 @@ def normal_build_id(build_id: bytes) -> bytes:
 
 @contextmanager
 def open_perf_file(path: Path) -> Iterator["PerfFile"]:
+    if path.is_dir():
+        if not (path / DIRECTORY_HEADER).is_file():
+            raise BadInputError(
+                f"{path}: a directory, and not one of `perf record`: it has no file named "
+                f"{DIRECTORY_HEADER}"
+            )
+        path /= DIRECTORY_HEADER
     with open_input(path) as file:
         head = file.read(PIPE_HEADER_SIZE)
         is_pipe_format = _check_magic(path, head)
@@ -80,6 +96,9 @@ class PerfFile:
         self.events = Events()
         self.build_ids: dict[bytes, set[bytes]] = {}  # By path.
         self.lost_build_ids = False  # If so, a warning has said it.
+        self.machine = ""  # As `uname -m` names it.
+        self.other_uses: set[int] = set()  # The kinds of OTHER_USE_RECORDS that it holds.
+        self.incomplete = False  # If so, a warning has said it.
         self.warnings: list[str] = []
         self.seekable = file.seekable()
         self.size = file.seek(0, os.SEEK_END) if self.seekable else 0
@@ -87,35 +106,50 @@ class PerfFile:
         self._file = file
         self._start = PIPE_HEADER_SIZE
         self._end: int | None = None
-        self._incomplete = False
+        self._parts: list[Path] = []  # In a directory, a file of records for each CPU's buffer.
+        self._losses = Counter[int]()  # By the kind of record that reports them.
         self._chunks_seen = 0
         if not is_pipe_format:
             self._read_header()
 
+    @property
+    def lost(self) -> int:
+        """The records that the kernel or the processor had to drop."""
+        # Where events count their own losses, perf repeats the buffers' in LOST_SAMPLES records.
+        if any(event.read_format & READ_LOST for event in self.events.all):
+            return max(self._losses.values(), default=0)
+        return self._losses.total()
+
     def chunks(self) -> Iterator[Chunk]:
         """A pass over the records. A file that is not `seekable` allows only one."""
+        number = done = 0
+        for stream in self._streams():
+            for chunk in stream.chunks():
+                self.offset = done + stream.offset
+                number += 1
+                if number > self._chunks_seen:
+                    self._chunks_seen = number
+                    for record in chunk.records(HEADER_RECORDS | LOSS_RECORDS | OTHER_USE_RECORDS):
+                        self._read_header_record(record)
+                yield chunk
+            done += stream.offset
+            if stream.cut_short and not self.incomplete:
+                self.incomplete = True
+                self.warnings.append(
+                    f"{stream.where}: the recording is cut short; all whole records are used"
+                )
+
+    def _streams(self) -> Iterator[RecordStream]:
         if self.seekable:
             self._file.seek(self._start)
-        stream = RecordStream(self.where, self._file, self._start, self._end)
-        for number, chunk in enumerate(stream.chunks()):
-            self.offset = stream.offset
-            if number == self._chunks_seen:
-                self._chunks_seen += 1
-                for record in chunk.records(HEADER_RECORDS):
-                    self._read_header_record(record)
-            yield chunk
-        if stream.cut_short and not self._incomplete:
-            self._incomplete = True
-            self._warn("the recording is cut short; all whole records are used")
+        yield (stream := RecordStream(self.where, self._file, self._start, self._end))
+        for path in self._parts:
+            with open_input(path) as file:
+                yield (stream := RecordStream(str(path), file, 0, None, stream.position))
 
     def _read_header(self) -> None:
         header = self._section(PIPE_HEADER_SIZE, _FILE_HEADER.size, "the header")
         attr_size, attrs, attrs_size, start, size, features = header.unpack(_FILE_HEADER, "header")
-        if features >> FEATURE_DIR_FORMAT & 1:
-            raise BadInputError(
-                f"{self.where}: a recording split over a directory is not supported; "
-                "record without --threads, or join it with `perf inject`"
-            )
         self._read_events(self._section(attrs, attrs_size, "the event table"), attr_size)
         if not _FILE_HEADER_SIZE <= start <= self.size:
             raise BadInputError(f"{self.where}: the records start outside the file, at {start:#x}")
@@ -129,9 +163,28 @@ class PerfFile:
         else:
             self._end = start + size
             self._read_features(features, start + size)
+        if features >> FEATURE_DIR_FORMAT & 1:
+            self._find_parts()
+
+    def _find_parts(self) -> None:
+        header = Path(self.where)
+        numbered = {
+            int(match[1]): path
+            for path in header.parent.glob(f"{DIRECTORY_HEADER}.*")
+            if (match := re.fullmatch(r"\.([0-9]+)", "".join(path.suffixes))) and path.is_file()
+        }
+        if not numbered or header.name != DIRECTORY_HEADER:
+            raise BadInputError(
+                f"{header}: only the header of a `perf record --threads` directory; its samples "
+                "are in the files data.0, data.1 and so on, so name the whole directory"
+            )
+        if missing := set(range(len(numbered))) - numbered.keys():
+            self._warn(f"the file data.{min(missing)} is missing, and with it one CPU's samples")
+        self._parts = [numbered[number] for number in sorted(numbered)]
+        self.size += sum(path.stat().st_size for path in self._parts)
 
     def _give_up_features(self, problem: str) -> None:
-        self._incomplete = self.lost_build_ids = True
+        self.incomplete = self.lost_build_ids = True
         self._warn(f"{problem}; all whole records are used, but the build id could not be checked")
 
     def _read_events(self, table: Reader, entry_size: int) -> None:
@@ -162,6 +215,8 @@ class PerfFile:
     def _read_feature(self, feature: int, section: Reader) -> None:
         if feature == FEATURE_EVENT_DESC:
             self.events.read_names(section)
+        elif feature == FEATURE_ARCH:
+            self.machine = event_name(section.take(section.integer(4, "its size"), "the machine"))
         while feature == FEATURE_BUILD_ID and section.left:
             _, misc, size = section.unpack(RECORD_HEADER, "a build id entry")
             self._read_build_id(misc, section.sub(size - RECORD_HEADER.size, "a build id entry"))
@@ -181,6 +236,12 @@ class PerfFile:
             self.events.add(body.sub(max(size, MIN_ATTR_SIZE), "the event"), body)
         elif record.kind == RECORD_BUILD_ID:
             self._read_build_id(record.misc, body)
+        elif record.kind in OTHER_USE_RECORDS:
+            self.other_uses.add(record.kind)
+        elif record.kind in LOSS_RECORDS:
+            body.skip(8 * (record.kind == RECORD_LOST), "the event id")
+            if not record.misc & MISC_FILTERED_BY_BPF:
+                self._losses[record.kind] += body.integer(8, "the number of lost records")
         elif record.kind == RECORD_FEATURE:
             self._read_feature(body.integer(8, "the feature number"), body)
         elif body.integer(8, "the kind of update") == EVENT_UPDATE_NAME:

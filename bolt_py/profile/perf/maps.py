@@ -14,8 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from bolt_py.arrays import Ints, ints
+from bolt_py.errors import BadInputError
 from bolt_py.profile.model import Target
-from bolt_py.profile.perf.file import BUILD_ID_SIZE, PerfFile, normal_build_id
+from bolt_py.profile.perf.events import Events
+from bolt_py.profile.perf.file import BUILD_ID_SIZE, normal_build_id
 from bolt_py.profile.perf.records import (
     PROCESS_RECORDS,
     RECORD_COMM,
@@ -24,10 +26,9 @@ from bolt_py.profile.perf.records import (
     Chunk,
     Record,
 )
-from bolt_py.profile.perf.samples import Words
+from bolt_py.profile.perf.samples import USER_SPACE_END, Words
 
 PAGE_SIZE = 4096
-USER_SPACE_END = 1 << 63
 MAX_QUEUED_RECORDS = 1 << 23
 MAX_WINDOWS = 64  # Per process. Unmapping is not recorded, so the oldest ones give way.
 
@@ -56,7 +57,7 @@ class Window(NamedTuple):
 View = tuple[Window, ...]  # Disjoint. Empty in a process that does not run the binary.
 
 
-class _Mapping(NamedTuple):
+class Mapping(NamedTuple):
     start: int
     end: int
     file_offset: int
@@ -71,29 +72,34 @@ class _History:
 
 
 class AddressSpaces:
-    def __init__(self, file: PerfFile, target: Target, ignore_build_id: bool) -> None:
+    """`build_ids` has the ids that the recording lists for each path, and may still grow."""
+
+    def __init__(
+        self, build_ids: dict[bytes, set[bytes]], target: Target, ignore_build_id: bool
+    ) -> None:
+        self.target = target
+        self.ignore_build_id = ignore_build_id
         self.views: list[View] = [()]
         self.found = False  # Some process had the binary mapped.
         self.unchecked = False  # It was accepted by its name alone.
         self.misfit = False  # A mapping of it covered none of its code.
         self.other_builds: set[bytes] = set()  # Ids of files that have only its name.
-        self._file = file
-        self._target = target
+        self.other_names: dict[bytes, None] = {}  # Of the other mapped files, in order.
+        self._build_ids = build_ids
         self._name = os.fsencode(target.name)
         self._build_id = normal_build_id(target.build_id)
-        self._ignore_build_id = ignore_build_id
         self._names = {self._name}
         self._paths_seen = 0
         self._numbers: dict[View, int] = {(): 0}
         self._histories: dict[int, _History] = {}
         # time, position, pid, and a mapping, the parent's pid for a fork, or None for an exec.
-        self._queue: list[tuple[int, int, int, _Mapping | int | None]] = []
+        self._queue: list[tuple[int, int, int, Mapping | int | None]] = []
 
-    def queue_records(self, chunk: Chunk) -> None:
+    def queue_records(self, chunk: Chunk, events: Events) -> None:
         for record in chunk.records(PROCESS_RECORDS):
-            events, body = self._file.events, record.body
+            body = record.body
             time = events.time_of(body) if events.timed else record.position
-            change: _Mapping | int | None = None
+            change: Mapping | int | None = None
             if record.kind == RECORD_COMM:
                 pid = body.integer(4, "the process id")
                 if not record.misc & MISC_COMM_EXEC:
@@ -107,9 +113,16 @@ class AddressSpaces:
                 pid, change = _read_mapping(record)
                 if change is None:
                     continue
-            if len(self._queue) >= MAX_QUEUED_RECORDS:
-                raise body.error(f"more than {MAX_QUEUED_RECORDS} mappings, forks and execs")
-            heapq.heappush(self._queue, (time, record.position, pid, change))
+            self.queue(chunk.where, time, record.position, pid, change)
+
+    def queue(
+        self, where: str, time: int, position: int, pid: int, change: Mapping | int | None
+    ) -> None:
+        if len(self._queue) >= MAX_QUEUED_RECORDS:
+            raise BadInputError(
+                f"{where}: more than {MAX_QUEUED_RECORDS} mappings, forks and execs"
+            )
+        heapq.heappush(self._queue, (time, position, pid, change))
 
     def views_of(self, pids: Ints, times: Words) -> Ints:
         """For each sample, the index into `views` of its process at its time."""
@@ -145,7 +158,7 @@ class AddressSpaces:
 
     def _learn_names(self) -> None:
         """The binary also goes by the names under which the recording lists its build id."""
-        build_ids = self._file.build_ids
+        build_ids = self._build_ids
         if len(build_ids) > self._paths_seen:
             self._paths_seen = len(build_ids)
             self._names.update(
@@ -165,10 +178,11 @@ class AddressSpaces:
         history.times.append(max([time, *history.times[-1:]]))
         history.views.append(number)
 
-    def _after_mapping(self, view: View, mapping: _Mapping) -> View:
+    def _after_mapping(self, view: View, mapping: Mapping) -> View:
         if not self._is_target(mapping):
             if mapping.path.startswith(_ANONYMOUS):
                 return view
+            self.other_names[_base_name(mapping.path)] = None
             return _without(view, mapping.start, mapping.end)
         windows = self._windows(mapping)
         self.found |= bool(windows)
@@ -177,8 +191,8 @@ class AddressSpaces:
             view = (*_without(view, window.start, window.end), window)
         return view[-MAX_WINDOWS:]
 
-    def _is_target(self, mapping: _Mapping) -> bool:
-        listed = self._file.build_ids
+    def _is_target(self, mapping: Mapping) -> bool:
+        listed = self._build_ids
         ids = (
             {mapping.build_id}
             if mapping.build_id
@@ -191,13 +205,13 @@ class AddressSpaces:
             if name != self._name:
                 return False
             self.other_builds |= ids
-            return self._ignore_build_id
+            return self.ignore_build_id
         self.unchecked |= name in self._names
         return name in self._names
 
-    def _windows(self, mapping: _Mapping) -> list[Window]:
-        segments = self._target.segments
-        if not self._target.is_position_independent:
+    def _windows(self, mapping: Mapping) -> list[Window]:
+        segments = self.target.segments
+        if not self.target.is_position_independent:
             return [
                 Window(address, address + size, 0, index)
                 for index, (_, address, size) in enumerate(segments)
@@ -219,7 +233,7 @@ class AddressSpaces:
         return [Window(start, end, bias, index)]
 
 
-def _read_mapping(record: Record) -> tuple[int, _Mapping | None]:
+def _read_mapping(record: Record) -> tuple[int, Mapping | None]:
     """The pid, and the mapping if it is one of user-space code."""
     body = record.body
     pid, start, length, file_offset = body.unpack(_MMAP, "the mapping")
@@ -237,7 +251,7 @@ def _read_mapping(record: Record) -> tuple[int, _Mapping | None]:
     ):
         return pid, None
     path = body.take(body.left, "the mapped file's path").partition(b"\0")[0]
-    return pid, _Mapping(start, start + length, file_offset, path, build_id)
+    return pid, Mapping(start, start + length, file_offset, path, build_id)
 
 
 def _base_name(path: bytes) -> bytes:

@@ -25,14 +25,18 @@ MAX_EXPANSION = 1000
 EXPANSION_ALLOWANCE = 1 << 25
 
 RECORD_MMAP = 1
+RECORD_LOST = 2
 RECORD_COMM = 3
 RECORD_FORK = 7
 RECORD_SAMPLE = 9
 RECORD_MMAP2 = 10
+RECORD_LOST_SAMPLES = 13
 RECORD_ATTR = 64
 RECORD_TRACING_DATA = 66
 RECORD_BUILD_ID = 67
+RECORD_AUXTRACE_INFO = 70
 RECORD_AUXTRACE = 71
+RECORD_STAT_CONFIG = 75
 RECORD_EVENT_UPDATE = 78
 RECORD_FEATURE = 80
 RECORD_COMPRESSED = 81
@@ -40,7 +44,9 @@ RECORD_COMPRESSED2 = 83
 
 PROCESS_RECORDS = frozenset({RECORD_MMAP, RECORD_MMAP2, RECORD_COMM, RECORD_FORK})
 HEADER_RECORDS = frozenset({RECORD_ATTR, RECORD_BUILD_ID, RECORD_EVENT_UPDATE, RECORD_FEATURE})
-_KEPT = PROCESS_RECORDS | HEADER_RECORDS
+LOSS_RECORDS = frozenset({RECORD_LOST, RECORD_LOST_SAMPLES})
+OTHER_USE_RECORDS = frozenset({RECORD_AUXTRACE_INFO, RECORD_STAT_CONFIG})  # Not for sampling.
+_KEPT = PROCESS_RECORDS | HEADER_RECORDS | LOSS_RECORDS | OTHER_USE_RECORDS
 # Records followed by a payload that their own size leaves out, and the width of its size field.
 _PAYLOAD_WIDTH = {RECORD_TRACING_DATA: 4, RECORD_AUXTRACE: 8}
 _WRAPPERS = frozenset({RECORD_COMPRESSED, RECORD_COMPRESSED2, *_PAYLOAD_WIDTH})
@@ -64,7 +70,7 @@ class Chunk:
     data: bytes  # May go on after the last record.
     position: int  # The size of the records in all earlier chunks.
     samples: Ints  # Offsets of the sample records.
-    others: list[int]  # Offsets of the process records and header records.
+    others: list[int]  # Offsets of the other records that matter.
 
     def records(self, kinds: frozenset[int]) -> Iterator[Record]:
         for offset in self.others:
@@ -101,8 +107,11 @@ class _SampleRuns:
 class RecordStream:
     """One pass over the records between `start`, where `file` stands, and `end` if known."""
 
-    def __init__(self, where: str, file: BinaryIO, start: int, end: int | None) -> None:
+    def __init__(
+        self, where: str, file: BinaryIO, start: int, end: int | None, position: int = 0
+    ) -> None:
         self.where = where
+        self.position = position  # Of the next chunk.
         self.offset = start  # In the file, of the next byte to read.
         self.cut_short = False
         self._file = file
@@ -112,7 +121,6 @@ class RecordStream:
         )
         self._expanded = 0
         self._expanded_rest = b""  # A record can straddle two compressed records.
-        self._position = 0
         self._begin_chunk()
 
     def chunks(self) -> Iterator[Chunk]:
@@ -171,7 +179,7 @@ class RecordStream:
                 break
             if size < RECORD_HEADER.size or kind in _WRAPPERS:
                 body = Reader(self.where, data, min(at + RECORD_HEADER.size, after), after)
-                obstacle = Record(kind, misc, body, self._position + self._size)
+                obstacle = Record(kind, misc, body, self.position + self._size)
                 break
             if kind == RECORD_SAMPLE:
                 if at % 8 not in runs:
@@ -225,7 +233,7 @@ class RecordStream:
     def _finish_chunk(self) -> Chunk:
         where = f"{self.where}: records before {self.offset:#x}"
         data = b"".join(self._parts)
-        chunk = Chunk(where, data, self._position, joined(self._samples), self._others)
-        self._position += self._size
+        chunk = Chunk(where, data, self.position, joined(self._samples), self._others)
+        self.position += self._size
         self._begin_chunk()
         return chunk

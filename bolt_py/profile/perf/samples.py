@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from bolt_py.arrays import Bools, Ints, windows
+from bolt_py.arrays import Bools, Ints, spread, windows
 from bolt_py.errors import BadInputError
 from bolt_py.profile.perf import events as pe
 from bolt_py.profile.perf.events import Event, Events
@@ -16,11 +16,7 @@ Words = NDArray[np.uint64]
 
 ENTRY_SIZE = 24  # from, to, flags
 MAX_RECORD_SIZE = 0xFFFF
-
-READ_TIMES = 1 << 0 | 1 << 1
-READ_ID = 1 << 2
-READ_GROUP = 1 << 3
-READ_LOST = 1 << 4
+USER_SPACE_END = 1 << 63
 
 _BEFORE_ID = pe.SAMPLE_IP | pe.SAMPLE_TID | pe.SAMPLE_TIME | pe.SAMPLE_ADDR
 _AFTER_TIME = pe.SAMPLE_ADDR | pe.SAMPLE_ID | pe.SAMPLE_STREAM_ID | pe.SAMPLE_CPU | pe.SAMPLE_PERIOD
@@ -37,6 +33,22 @@ class Samples:
     times: Words
     depths: Ints  # The entries in each branch stack.
     stack_offsets: Ints
+    chain_lengths: Ints  # The words in each call chain.
+    chain_offsets: Ints
+    weights: Ints | None = None  # How many samples each stands for, if not one.
+
+    def count(self, chosen: Bools) -> int:
+        return int(chosen.sum() if self.weights is None else self.weights[chosen].sum())
+
+    def frames(self, chosen: Bools) -> tuple[Words, Ints]:
+        """The chosen samples' user-space frames, innermost first, and how many each has."""
+        lengths = self.chain_lengths[chosen]
+        places = 8 * spread(np.zeros_like(lengths), lengths)
+        places += np.repeat(self.chain_offsets[chosen], lengths)
+        words = windows(self.data, "<u8")[places].view(np.uint64)
+        # The marks that separate the parts of a chain are negative numbers too.
+        wanted = words < USER_SPACE_END
+        return words[wanted], count_in_runs(wanted, lengths)
 
     def entries(self, chosen: Bools) -> list[Words]:
         """The from, to and flags words of the chosen samples' stacks, end to end."""
@@ -47,6 +59,11 @@ class Samples:
         index = np.repeat((starts - ENTRY_SIZE * (depths.cumsum() - depths)) // unit, depths)
         index += np.arange(0, len(index) * ENTRY_SIZE // unit, ENTRY_SIZE // unit)
         return [words[at // unit :][index].view(np.uint64) for at in range(0, ENTRY_SIZE, 8)]
+
+
+def count_in_runs(marks: Bools, lengths: Ints) -> Ints:
+    """How many marks each run has, when runs of these lengths lie end to end."""
+    return np.diff(np.flatnonzero(marks).searchsorted(lengths.cumsum()), prepend=0)
 
 
 def decode_samples(chunk: Chunk, offsets: Ints, events: Events) -> Iterator[Samples]:
@@ -117,14 +134,20 @@ def _decode(cursors: _Cursors, event: Event, timed: bool) -> Samples:
     else:
         times = (cursors.offsets + chunk.position).astype(np.uint64)
         cursors.skip(event.size_of(pe.SAMPLE_TIME), "time")
-    depths = np.zeros(count, np.int64)
+    depths = lengths = np.zeros(count, np.int64)
+    if fields & (pe.SAMPLE_CALLCHAIN | pe.SAMPLE_BRANCH_STACK):
+        _skip_to_call_chain(cursors, event)
+    if fields & pe.SAMPLE_CALLCHAIN:
+        lengths = cursors.length("call chain")
+    chains = cursors.skip(8 * lengths, "call chain")
     if fields & pe.SAMPLE_BRANCH_STACK:
-        _skip_to_branch_stack(cursors, event)
+        if fields & pe.SAMPLE_RAW:
+            cursors.skip(cursors.length("raw data", 4), "raw data")
         depths = cursors.length("branch stack")
         if event.branch_type & pe.BRANCH_HW_INDEX:
             cursors.skip(8 * _has_index(cursors, depths), "branch stack")
     stacks = cursors.skip(ENTRY_SIZE * depths, "branch stack")
-    return Samples(event, chunk.data, ips, pids, times, depths, stacks)
+    return Samples(event, chunk.data, ips, pids, times, depths, stacks, lengths, chains)
 
 
 def _has_index(cursors: _Cursors, depths: Ints) -> Ints:
@@ -132,14 +155,10 @@ def _has_index(cursors: _Cursors, depths: Ints) -> Ints:
     return ((depths > 0) | (cursors.at < cursors.ends)).astype(np.int64)
 
 
-def _skip_to_branch_stack(cursors: _Cursors, event: Event) -> None:
+def _skip_to_call_chain(cursors: _Cursors, event: Event) -> None:
     cursors.skip(event.size_of(_AFTER_TIME), "fixed fields")
     if event.sample_type & pe.SAMPLE_READ:
-        value_size = 8 + 8 * (event.read_format & (READ_ID | READ_LOST)).bit_count()
-        values = cursors.length("counter values") if event.read_format & READ_GROUP else 1
-        times_size = 8 * (event.read_format & READ_TIMES).bit_count()
+        value_size = 8 + 8 * (event.read_format & (pe.READ_ID | pe.READ_LOST)).bit_count()
+        values = cursors.length("counter values") if event.read_format & pe.READ_GROUP else 1
+        times_size = 8 * (event.read_format & pe.READ_TIMES).bit_count()
         cursors.skip(times_size + value_size * values, "counter values")
-    if event.sample_type & pe.SAMPLE_CALLCHAIN:
-        cursors.skip(8 * cursors.length("call chain"), "call chain")
-    if event.sample_type & pe.SAMPLE_RAW:
-        cursors.skip(cursors.length("raw data", 4), "raw data")

@@ -4,7 +4,8 @@ from functools import cached_property
 
 import numpy as np
 
-from bolt_py.arrays import Bools, Ints, find, find_range, windows
+from bolt_py.arch.x86 import decode as x86
+from bolt_py.arrays import Bools, Ints, distinct, find, find_range, windows
 from bolt_py.elf import address_map as maps
 from bolt_py.elf.address_map import AddressMap
 from bolt_py.elf.binary import Binary
@@ -20,6 +21,7 @@ def is_optimized(binary: Binary) -> bool:
 
 def read_new_code(output: Binary) -> "NewCode":
     tables = maps.find_marked_segment(output, maps.MAP_MAGIC)
+    tables = tables or maps.find_marked_segment(output, maps.COUNTERS_MAGIC)
     address_map = maps.read_address_map(output, tables) if tables else None
     if address_map is None:
         raise BadInputError(f"{output.path}: it has no address map, so bolt did not optimize it")
@@ -71,6 +73,19 @@ class NewCode:
         is_replaced = (index >= 0) & (self.kinds[index] != maps.COPY)
         found[is_replaced] = decode_at(original, self.olds[index[is_replaced]]).end
         return found
+
+    def follows_call(self, addresses: Ints) -> Bools:
+        """Which addresses follow a piece that ends with a call."""
+        before = find(self.ends, addresses)
+        pieces = distinct(before[before >= 0])
+        is_call = self.kinds[pieces] == maps.RESUME
+        if len(pieces):
+            spans = zip(self.starts[pieces].tolist(), self.sizes[pieces].tolist())
+            listing, firsts, _ = x86.decode([(at, self.output.read(at, n)) for at, n in spans])
+            last = np.append(x86.PLAIN, listing.kind)[firsts[1:]]
+            is_old = np.isin(self.kinds[pieces], (maps.COPY, maps.GOT_CALL))
+            is_call |= is_old & np.isin(last, (x86.CALL, x86.INDIRECT_CALL))
+        return find(pieces[is_call], before) >= 0
 
     @cached_property
     def entry_jumps(self) -> tuple[Ints, Ints]:

@@ -1,0 +1,1 @@
+"""Recordings of optimized files, in the terms of the file that they were made from."""

@@ -7,9 +7,9 @@
 extern const char __start_may_fault[], __stop_may_fault[];
 static sigjmp_buf recovery;
 
-MAY_FAULT static u64 fetch_low(const u64 *address) { return opaque(*address) & 0xffff; }
-MAY_FAULT static u64 fetch_high(const u64 *address) { return opaque(*address) & ~0xffffUL; }
-MAY_FAULT static u64 fetch_sign(const u64 *address) { return opaque(*address) & 1UL << 63; }
+MAY_FAULT static u64 fetch_low(const volatile u64 *address) { return opaque(*address) & 0xffff; }
+MAY_FAULT static u64 fetch_high(const volatile u64 *address) { return opaque(*address) & ~0xffffUL; }
+MAY_FAULT static u64 fetch_sign(const volatile u64 *address) { return opaque(*address) & 1UL << 63; }
 
 KEEP static u64 fetch(const u64 *address) {
     static u64 turn;

@@ -282,6 +282,7 @@ NOT_FOR_US = {
     "not an ELF file": lambda s: b"#!/bin/sh\nexec true\n",
     "the ELF header needs 64 bytes": lambda s: s.binary.data[:30],
     r"needs \d+ bytes|lies outside": lambda s: s.binary.data[:9000],
+    "a kernel image": lambda s: s.binary.data[:1].ljust(0x202, b"\0") + b"HdrS",
     "an object file": lambda s: s.binary.data[:16] + b"\1" + s.binary.data[17:],
     "a core dump": lambda s: s.binary.data[:16] + b"\4" + s.binary.data[17:],
     "built for AArch64": lambda s: with_header(s.binary.data, 183),
@@ -356,6 +357,50 @@ def test_names_that_share_one_long_string(samples, refused, tmp_path, table):
         overwrite(program, 0x28, pb.words(end))
         overwrite(program, 0x3C, struct.pack("<H", count))
     refused(program, "-instrument", saying="names (add up to|are above the limit)")
+
+
+@pytest.mark.parametrize("length", [1 << 16, 70_000])
+def test_the_longest_name(call, refused, tmp_path, length):
+    name = "x" * length
+    program = build(f"int {name}(int x) {{ return x * 77777; }} int main() {{}}", tmp_path / "app")
+    if length > 1 << 16:
+        refused(program, "-instrument", saying="name has 70,000 bytes; the limit is 64 KiB")
+    else:
+        (tmp_path / "profile").write_text(f"no_lbr\n1 {name} 0 10000\n")
+        assert call(program, "-data", tmp_path / "profile").status == 0
+
+
+@pytest.mark.parametrize(("offset", "count"), [(0x38, 1001), (0x3C, 65001), (0x3C, 0)])
+def test_too_many_headers(samples, refused, tmp_path, offset, count):
+    """A count of 0 says that the true one is in the first section header."""
+    program = copy_of(samples.binary.data + bytes(5 << 20), tmp_path)
+    overwrite(program, offset, struct.pack("<H", count))
+    refused(program, "-instrument", saying="headers of .*limit: (1000|65000)")
+
+
+def test_too_large_a_file(samples, refused, tmp_path):
+    program = copy_of(samples.binary.data, tmp_path)
+    os.truncate(program, (16 << 30) + 1)
+    refused(program, "-instrument", saying="limit of 16 GiB")
+
+
+def test_kernel_image(call, tmp_path):
+    flags = "-nostdlib", "-static", "-fno-pie", "-Wl,-Ttext-segment=0xffffffff81000000"
+    said = call(build("void _start(void) {}", tmp_path / "app", *flags), "-instrument")
+    assert said.status == 3 and "a kernel image" in said.err
+
+
+def test_code_without_names_or_unwind_tables(refused, tmp_path):
+    source = 'asm(".fill 1 << 21, 1, 0xc3"); int main() {}'
+    program = build(source, tmp_path / "app", "-rdynamic")
+    run(tool("strip"), "-R", ".eh_frame", "-R", ".eh_frame_hdr", program)
+    refused(program, "-instrument", saying="no .eh_frame, and its symbols cover 0.0% of its code")
+
+
+@pytest.mark.parametrize("flag", ["-Wl,-z,rel", "-Wl,--pack-dyn-relocs=android"])
+def test_foreign_dynamic_relocations(refused, tmp_path, flag):
+    program = build("int main() {}", tmp_path / "app", flag, linker="lld")
+    refused(program, "-instrument", saying="(REL|Android's packed) dynamic relocations")
 
 
 def test_counts_that_overflow_when_banks_are_added(samples, refused):

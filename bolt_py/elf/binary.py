@@ -2,7 +2,7 @@
 
 import io
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 from bolt_py.arrays import Ints, align_up, find_range, ints
 from bolt_py.elf import constants as c
 from bolt_py.elf.headers import (
-    FILE_HEADER,
+    DATA_TYPES,
     FileHeader,
     Section,
     Segment,
@@ -51,13 +51,44 @@ class Binary:
 
     @cached_property
     def loads(self) -> list[Segment]:
-        return [segment for segment in self.segments if segment.type == c.PT_LOAD]
+        loads = (s for s in self.segments if s.type == c.PT_LOAD and s.memory_size)
+        return sorted(loads, key=lambda load: load.address)
+
+    @cached_property
+    def mapped(self) -> list[Segment]:
+        """The loads, joined where one continues another: patchelf lays tables across two."""
+        joined = self.loads[:1]
+        for load in self.loads[1:]:
+            last = joined[-1]
+            if load.address - last.address == load.offset - last.offset == last.file_size:
+                joined[-1] = replace(last, file_size=last.file_size + load.file_size)
+            else:
+                joined.append(load)
+        return joined
+
+    @cached_property
+    def strays(self) -> frozenset[Section]:
+        """Notes and loader's tables that claim to be loaded where they are not.
+
+        Editors of ELF files leave them behind, and the program runs, as no loader reads sections.
+        """
+        return frozenset(
+            section
+            for section in self.sections
+            if section.is_loaded
+            and not section.is_code
+            and (
+                section.type not in (*DATA_TYPES, c.SHT_X86_64_UNWIND) or section.name == ".interp"
+            )
+            and self.offset_of(section.address, section.size) != section.offset
+        )
 
     @cached_property
     def areas(self) -> list[Section]:
         """The loaded sections by address or, in a file without sections, one for each segment."""
         if self.sections:
-            return sorted((s for s in self.sections if s.is_loaded), key=lambda s: s.address)
+            loaded = (s for s in self.sections if s.is_loaded and s not in self.strays)
+            return sorted(loaded, key=lambda section: section.address)
         kinds = {0: (".rodata", 0), c.PF_W: (".data", c.SHF_WRITE)}
         areas = []
         for load in self.loads:
@@ -79,17 +110,21 @@ class Binary:
     def content(self, section: Section) -> bytes:
         return self.data[section.offset : section.offset + section.file_size]
 
+    def aligned_words(self, section: Section) -> Ints:
+        skip = min(-section.address % 8, section.size)
+        return np.frombuffer(self.data, "<i8", (section.size - skip) // 8, section.offset + skip)
+
     def offset_of(self, address: int, size: int = 1) -> int | None:
-        for load in self.loads:
+        for load in self.mapped:
             if load.address <= address <= load.address + load.file_size - size:
                 return address - load.address + load.offset
         return None
 
     def offsets_of(self, addresses: Ints, size: int = 1) -> Ints:
         """The file offset of each address, or -1 where the file holds no such bytes."""
-        starts = ints([load.address for load in self.loads])
-        ends = starts + ints([load.file_size for load in self.loads]) - (size - 1)
-        shifts = ints([load.offset for load in self.loads]) - starts
+        starts = ints([load.address for load in self.mapped])
+        ends = starts + ints([load.file_size for load in self.mapped]) - (size - 1)
+        shifts = ints([load.offset for load in self.mapped]) - starts
         index = find_range(starts, ends, addresses)
         return np.where(index >= 0, addresses + shifts[index], -1)
 
@@ -162,7 +197,7 @@ class Binary:
 
 def read_binary(path: Path) -> Binary:
     with open_input(path) as file:
-        read_file_header(Reader.over(str(path), file.read(FILE_HEADER.size)))
+        read_file_header(Reader.over(str(path), file.read(c.PAGE_SIZE)))
         if file.seek(0, io.SEEK_END) > MAX_FILE_SIZE:
             raise BadInputError(f"{path}: larger than the limit of {MAX_FILE_SIZE >> 30} GiB")
         file.seek(0)

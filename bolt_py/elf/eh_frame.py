@@ -39,6 +39,7 @@ class EhFrame:
     address: int = 0
     data: bytes = b""  # The records, without the terminator.
     fdes: list[Fde] = field(default_factory=list)
+    cie_offsets: list[int] = field(default_factory=list)
     relative_fields: list[tuple[int, int]] = field(default_factory=list)  # Offset and size.
     problems: list[str] = field(default_factory=list)  # One for each record that was passed over.
 
@@ -96,7 +97,7 @@ def parse_eh_frame(source: Reader) -> EhFrame:
                 cies[offset] = _read_cie(record, frame)
         except BadInputError as error:
             frame.problems.append(str(error))
-    frame.data = section.data[:end]
+    frame.data, frame.cie_offsets = section.data[:end], list(cies)
     return frame
 
 

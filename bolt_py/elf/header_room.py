@@ -2,16 +2,17 @@
 
 `strip` and `objcopy` put the table right after the ELF header whatever the file says, so it has
 to grow where it is. What follows it is moved to the new segment if only the loader refers to it.
-Failing that, a fixed-address program gets a page in front of its first segment.
+A first segment that is too short grows into its padding. Failing that,
+a fixed-address program gets a page in front of its first segment.
 """
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
 
 from bolt_py.arrays import Ints, align_up, between
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
+from bolt_py.elf.file_layout import Span
 from bolt_py.elf.headers import FILE_HEADER, SEGMENT_HEADER
 
 MOVABLE_SEGMENTS = (c.PT_INTERP, c.PT_NOTE, c.PT_GNU_PROPERTY)
@@ -24,29 +25,29 @@ LOWEST_ADDRESS = 0x10000  # The usual vm.mmap_min_addr.
 class Where(Enum):
     IN_PLACE = auto()
     IN_FRONT = auto()
-    IN_NEW_SEGMENT = auto()  # Runs on Linux 5.18 and later, but does not survive strip.
-
-
-class Unit(NamedTuple):
-    """File offsets of bytes that move together."""
-
-    start: int
-    end: int
+    IN_NEW_SEGMENT = auto()  # Does not survive strip.
 
 
 @dataclass(frozen=True)
 class HeaderPlan:
     where: Where
     size: int  # Of the new table.
-    evicted: tuple[Unit, ...] = ()
-    kept: Unit | None = None  # The unit with the build id, if it fits right after the table.
+    evicted: tuple[Span, ...] = ()  # Units: bytes that move together.
+    kept: Span | None = None  # The unit with the build id, if it fits right after the table.
     kept_at: int = 0
+
+    @property
+    def end(self) -> int:
+        """The offset up to which the start of the old image is overwritten."""
+        if self.kept:
+            return self.kept_at + self.kept.end - self.kept.start
+        return FILE_HEADER.size + self.size * (self.where is Where.IN_PLACE)
 
 
 def plan_headers(binary: Binary, added: int, referenced: Ints) -> HeaderPlan:
     """`referenced` holds the addresses that the program itself uses, sorted."""
     size, first = (len(binary.segments) + added) * SEGMENT_HEADER.size, binary.loads[0]
-    if first.offset == 0 and binary.header.segment_table == FILE_HEADER.size:
+    if first.offset == 0 and (binary.sections or binary.header.segment_table == FILE_HEADER.size):
         units = [
             unit
             for unit in _movable_units(binary)
@@ -61,7 +62,7 @@ def plan_headers(binary: Binary, added: int, referenced: Ints) -> HeaderPlan:
     return HeaderPlan(Where.IN_NEW_SEGMENT, size)
 
 
-def _movable_units(binary: Binary) -> list[Unit]:
+def _movable_units(binary: Binary) -> list[Span]:
     spans = [(s.offset, s.file_size) for s in binary.segments if s.type in MOVABLE_SEGMENTS]
     sizes = {c.DT_RELA: c.DT_RELASZ, c.DT_JMPREL: c.DT_PLTRELSZ}
     for area in binary.areas if binary.sections else ():
@@ -69,36 +70,51 @@ def _movable_units(binary: Binary) -> list[Unit]:
             whole = tag not in sizes or binary.dynamic.get(sizes[tag]) == area.size
             if binary.dynamic.get(tag) == area.address and whole:
                 spans.append((area.offset, area.size))
-    units: list[Unit] = []
+    units: list[Span] = []
     for start, size in sorted(spans):
         if units and start < units[-1].end:
-            units[-1] = Unit(units[-1].start, max(units[-1].end, start + size))
+            units[-1] = Span(units[-1].start, max(units[-1].end, start + size))
         elif size:
-            units.append(Unit(start, start + size))
+            units.append(Span(start, start + size))
     return [unit for unit in units if unit.end <= binary.loads[0].file_size]
 
 
-def _evict(binary: Binary, units: list[Unit], end: int) -> tuple[Unit, ...] | None:
+def _evict(binary: Binary, units: list[Span], end: int) -> tuple[Span, ...] | None:
     """The units that lie before `end`, or None if anything else does."""
     evicted = tuple(unit for unit in units if unit.start < end)
     reached = FILE_HEADER.size + len(binary.segments) * SEGMENT_HEADER.size
-    if end > binary.loads[0].file_size or any(unit.start < reached for unit in evicted):
+    if end > _room_in_first_segment(binary):
         return None
     if binary.sections:
+        if any(stray.offset < end for stray in binary.strays):
+            return None
         for area in binary.areas:
             inside = any(u.start <= area.offset <= u.end - area.size for u in evicted)
             if area.offset < max([end, *(unit.end for unit in evicted)]) and not inside:
                 return None
         return evicted
     for unit in evicted:  # Without sections, only gaps for alignment are known to be free.
-        if unit.start - reached >= UNIT_ALIGNMENT:
+        if not 0 <= unit.start - reached < UNIT_ALIGNMENT:
             return None
         reached = unit.end
-    return evicted if reached >= end else None
+    return evicted if reached >= min(end, binary.loads[0].file_size) else None
+
+
+def _room_in_first_segment(binary: Binary) -> int:
+    """Its size, or that of its pages if nothing else uses them."""
+    first, *others = binary.loads
+    size = align_up(first.file_size, c.PAGE_SIZE)
+    is_alone = others and all(
+        s.offset >= size and s.address >= first.address + size for s in others
+    )
+    is_free = first.file_size == first.memory_size and not binary.data[
+        first.file_size : size
+    ].strip(b"\0")
+    return size if is_alone and is_free else first.file_size
 
 
 def _keep_build_id(
-    binary: Binary, units: list[Unit], evicted: tuple[Unit, ...], size: int
+    binary: Binary, units: list[Span], evicted: tuple[Span, ...], size: int
 ) -> HeaderPlan:
     """Core dumps hold only a file's first page, so the note stays there if that is cheap."""
     note = binary.build_id_note

@@ -12,6 +12,10 @@ FILE_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
 SEGMENT_HEADER = struct.Struct("<IIQQQQQQ")
 SECTION_HEADER = struct.Struct("<IIQQQQIIQQ")
 MAX_ADDRESS = 1 << 47
+KERNEL_ADDRESS = (1 << 64) - (1 << 56)  # From here up, with four or five levels of page tables.
+BOOT_SIGNATURE, BOOT_SIGNATURE_OFFSET = b"HdrS", 0x202  # Of a bzImage.
+KERNEL = "a kernel image, which patches its own code and finds it through tables of its own"
+DATA_TYPES = (c.SHT_PROGBITS, c.SHT_INIT_ARRAY, c.SHT_FINI_ARRAY, c.SHT_PREINIT_ARRAY)
 MAX_SEGMENTS = 1000
 MAX_SECTIONS = 65000
 MAX_SECTION_NAMES = 64 << 20  # In all. Names can share bytes, so the file's size is no bound.
@@ -81,6 +85,11 @@ class Section:
     def is_code(self) -> bool:
         return self.is_loaded and bool(self.flags & c.SHF_EXECINSTR)
 
+    @property
+    def holds_variables(self) -> bool:
+        is_unwind = self.name.startswith((".eh_frame", ".gcc_except_table", ".sframe"))
+        return self.is_loaded and self.type in DATA_TYPES and not self.is_code and not is_unwind
+
     def pack(self, name_offset: int) -> bytes:
         return SECTION_HEADER.pack(name_offset, *astuple(self)[1:])
 
@@ -97,6 +106,8 @@ def read_file_header(file: Reader) -> FileHeader:
     if not file.data:
         raise BadInputError(f"{file.where}: the file is empty")
     if not file.data.startswith(b"\x7fELF"):
+        if file.data.startswith(BOOT_SIGNATURE, BOOT_SIGNATURE_OFFSET):
+            raise UnsupportedError(f"{file.where}: {KERNEL}")
         raise BadInputError(f"{file.where}: not an ELF file")
     header = FileHeader._make(file.unpack(FILE_HEADER, "the ELF header"))
     if header.machine != c.EM_X86_64 or header.ident[4:6] != b"\2\1":
@@ -117,19 +128,23 @@ def read_segments(file: Reader, header: FileHeader) -> list[Segment]:
         raise file.error(f"{count} program headers of {size} bytes (limit: {MAX_SEGMENTS} of 56)")
     table = file.at(header.segment_table, "the program header table")
     segments = [Segment(*table.unpack(SEGMENT_HEADER, "a program header")) for _ in range(count)]
+    if any(
+        s.type == c.PT_LOAD and s.flags & c.PF_X and s.address >= KERNEL_ADDRESS for s in segments
+    ):
+        raise UnsupportedError(f"{file.where}: {KERNEL}")
     reached = 0
-    for index, segment in enumerate(segments):
+    for index, segment in sorted(enumerate(segments), key=lambda pair: pair[1].address):
         what = f"segment {index}"
         if segment.file_size:
             file.at(segment.offset, what).skip(segment.file_size, what)
         if segment.address + segment.memory_size > MAX_ADDRESS or segment.offset > MAX_ADDRESS:
             raise BadInputError(f"{file.where}: {what} at {segment.address:#x} is out of range")
-        if segment.type != c.PT_LOAD:
+        if segment.type != c.PT_LOAD or not (segment.memory_size or segment.file_size):
             continue
         if (
             segment.address < reached
             or segment.file_size > segment.memory_size
-            or (segment.address - segment.offset) % c.PAGE_SIZE
+            or (segment.file_size and (segment.address - segment.offset) % c.PAGE_SIZE)
         ):
             raise BadInputError(f"{file.where}: {what} at {segment.address:#x} cannot be loaded")
         reached = segment.address + segment.memory_size

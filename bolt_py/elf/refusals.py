@@ -2,12 +2,22 @@
 
 from pathlib import Path
 
+from bolt_py.elf import constants as c
 from bolt_py.elf.address_map import COUNTERS_MAGIC, MAP_MAGIC, find_marked_segment
 from bolt_py.elf.binary import Binary, read_binary
+from bolt_py.elf.symbols import read_symbols
 from bolt_py.errors import BadInputError, UnsupportedError
 from bolt_py.files import PathLike
 
 GO_SECTIONS = (".gopclntab", ".data.rel.ro.gopclntab", ".go.buildinfo", ".note.go.buildid")
+FOREIGN_RELOCATIONS = {
+    c.DT_REL: "REL",
+    c.DT_CREL: "CREL",
+    c.DT_ANDROID_REL: "Android's packed",
+    c.DT_ANDROID_RELA: "Android's packed",
+    c.DT_ANDROID_RELR: "Android's packed",
+}
+LARGE_CODE, LEAST_KNOWN_SHARE = 1 << 20, 0.02
 
 
 def read_input(path: PathLike) -> Binary:
@@ -29,3 +39,30 @@ def check_supported(binary: Binary) -> None:
         raise UnsupportedError(f"{binary.path}: its runtime finds code through .llvm_stackmaps")
     if not binary.code_areas:
         raise BadInputError(f"{binary.path}: it holds no code; is it a separate debug file?")
+    for tag, form in FOREIGN_RELOCATIONS.items():
+        if tag in binary.dynamic:
+            raise UnsupportedError(
+                f"{binary.path}: it has {form} dynamic relocations; only RELA and RELR are read"
+            )
+    _check_functions_are_known(binary)
+
+
+def _check_functions_are_known(binary: Binary) -> None:
+    """Bun's releases, for one, have no unwind tables and name only what they export."""
+    size = sum(area.size for area in binary.code_areas)
+    search_table = binary.segment(c.PT_GNU_EH_FRAME)
+    if (
+        size < LARGE_CODE
+        or binary.section(".eh_frame")
+        or (search_table and search_table.file_size)
+    ):
+        return
+    tables = (read_symbols(binary, kind) for kind in (c.SHT_SYMTAB, c.SHT_DYNSYM))
+    share = (
+        max(table.entries["size"][table.is_function].sum(dtype=float) for table in tables) / size
+    )
+    if share < LEAST_KNOWN_SHARE:
+        raise UnsupportedError(
+            f"{binary.path}: its functions cannot be found: it has no .eh_frame, and its symbols "
+            f"cover {share:.1%} of its code; give the file from before it was stripped"
+        )

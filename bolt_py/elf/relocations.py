@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from bolt_py.arrays import Ints, find_range, ints, joined, windows
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
+from bolt_py.elf.compact_relocations import read_crel
 from bolt_py.elf.headers import Section
 from bolt_py.elf.reader import Reader
 from bolt_py.elf.symbols import SymbolTable
@@ -26,6 +27,15 @@ class DynamicRelocations:
     symbols: Ints
     addends: Ints
     addend_offsets: Ints  # Where the file keeps each addend: in a RELA entry, or in place.
+
+    def own_targets(self, symbols: SymbolTable) -> Ints:
+        """The addresses in the file itself to which the words may point."""
+        is_direct = np.isin(self.types, (c.R_X86_64_RELATIVE, c.R_X86_64_IRELATIVE))
+        named = np.flatnonzero(~is_direct & (self.symbols < len(symbols.entries)))
+        named = named[symbols.has_address[self.symbols[named]]]
+        return joined(
+            [self.addends[is_direct], symbols.values[self.symbols[named]] + self.addends[named]]
+        )
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,17 @@ def _entries(binary: Binary, offset: int, size: int) -> NDArray[Any]:
     return np.frombuffer(binary.data, RELA, size // RELA.itemsize, start)
 
 
+def is_static_table(section: Section) -> bool:
+    return section.type in (c.SHT_RELA, c.SHT_CREL) and not section.flags & c.SHF_ALLOC
+
+
+def _static_entries(binary: Binary, section: Section) -> NDArray[Any]:
+    if section.type == c.SHT_RELA:
+        return _entries(binary, section.offset, section.size)
+    rows = read_crel(Reader.over(f"{binary.path}: {section.name}", binary.content(section)))
+    return np.array(rows, np.dtype("<u8, <u4, <u4, <u8")).view(RELA)
+
+
 def _unpack_relr(binary: Binary) -> list[Ints]:
     """An even word is a place; an odd one is a bitmap of the next 63 words."""
     offset, size = _dynamic_table(binary, c.DT_RELR, c.DT_RELRSZ)
@@ -98,13 +119,13 @@ def _unpack_relr(binary: Binary) -> list[Ints]:
 def read_static_relocations(binary: Binary, symbols: SymbolTable) -> StaticRelocations:
     absolute, narrow, wrong = [], [], []
     for section in binary.sections:
-        if section.type != c.SHT_RELA or section.flags & c.SHF_ALLOC or not section.size:
+        if not is_static_table(section) or not section.size:
             continue
         if not 0 < section.info < len(binary.sections) or len(symbols.entries) == 0:
             continue
         subject = binary.sections[section.info]
         if subject.is_loaded and subject.name != ".eh_frame":
-            rows = _entries(binary, section.offset, section.size)
+            rows = _static_entries(binary, section)
             rows = rows[rows["type"] != c.R_X86_64_NONE]
             right, bad = _check_against_bytes(binary, symbols, subject, rows)
             absolute.append(right)

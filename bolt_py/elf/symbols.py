@@ -1,5 +1,6 @@
 """Symbol tables, viewed through NumPy because large programs have millions of entries."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -59,8 +60,13 @@ class SymbolTable:
 
     def name(self, index: int) -> str:
         start = int(self.entries["name"][index])
-        end = self.strings.find(b"\0", start, start + MAX_NAME_LENGTH)
+        end = self.strings.find(b"\0", start, start + MAX_NAME_LENGTH + 1)
         return text(self.strings[start:end]) if end >= 0 else ""
+
+    def find(self, name: bytes) -> Ints:
+        """The indices of the symbols with this name."""
+        starts = [match.start() for match in re.finditer(re.escape(name) + b"[@\0]", self.strings)]
+        return np.flatnonzero(np.isin(self.entries["name"], starts))
 
 
 def read_symbols(binary: Binary, kind: int) -> SymbolTable:
@@ -85,7 +91,13 @@ def _table(binary: Binary, offset: int, count: int, strings: bytes) -> SymbolTab
     entries = np.frombuffer(binary.data, SYMBOL, count, offset) if count else np.zeros(0, SYMBOL)
     ends = np.flatnonzero(np.frombuffer(strings + b"\0", np.uint8) == 0)
     starts = np.minimum(np.sort(entries["name"]).astype(np.int64), len(strings))
-    total = int((ends[np.searchsorted(ends, starts)] - starts).sum())
+    lengths = ends[np.searchsorted(ends, starts)] - starts
+    if (longest := int(lengths.max(initial=0))) > MAX_NAME_LENGTH:
+        raise BadInputError(
+            f"{binary.path}: a symbol's name has {longest:,} bytes; "
+            f"the limit is {MAX_NAME_LENGTH >> 10} KiB"
+        )
+    total = int(lengths.sum())
     if total > MAX_NAME_SHARING * len(binary.data) + SPARE_NAME_BYTES:
         raise BadInputError(f"{binary.path}: its symbols' names add up to {total} bytes")
     return SymbolTable(entries, strings, offset)

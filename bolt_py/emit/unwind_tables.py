@@ -1,36 +1,35 @@
 """The output's LSDAs, `.eh_frame` and `.eh_frame_hdr`.
 
 Debuggers and profilers read the one section named `.eh_frame`, so the new one starts with a copy
-of the old records. The old section stays in place for static programs that register it.
+of the old records. The old section then leaves the file, unless the program refers to it.
 """
 
 import struct
 
 import numpy as np
 
-from bolt_py.arrays import Ints, find, ints, joined, windows
-from bolt_py.elf import cfi, pointers
-from bolt_py.elf.eh_frame import EhFrame, read_search_table
-from bolt_py.elf.lsda import TypeTable, build_lsda
+from bolt_py.arrays import Ints, between, find, ints, joined
+from bolt_py.elf import cfi, old_unwind, pointers
+from bolt_py.elf.eh_frame import read_search_table
+from bolt_py.elf.old_unwind import OldUnwind, move_records
 from bolt_py.elf.pointers import PCREL_SDATA4, pack_pointer, sleb, uleb
+from bolt_py.elf.relocations import read_dynamic_relocations
 from bolt_py.elf.segment_builder import SegmentBuilder
 from bolt_py.emit.fragment import Frame
 from bolt_py.emit.linker import Placement
+from bolt_py.emit.lsdas import add_lsdas
 from bolt_py.errors import UnsupportedError
 from bolt_py.lift.program import Program
 
 
-def add_unwind_tables(program: Program, placement: Placement, segment: SegmentBuilder) -> None:
-    frames = {
-        start + frame.offset: frame
-        for fragment, start in zip(placement.fragments, placement.addresses.tolist())
-        for frame in fragment.frames
-        if frame.size
-    }
+def add_unwind_tables(
+    program: Program, placement: Placement, segment: SegmentBuilder, drops_old: bool
+) -> None:
+    frames = placement.frames
     try:
-        lsdas = _add_lsdas(program, placement, frames, segment)
+        lsdas = add_lsdas(program, placement, segment)
         address = segment.next_address(8)
-        records = _copy_records(program.frame, address)
+        records = move_records(program.frame, address)
         starts, places = ints([*frames]), _append_records(frames, lsdas, records, address)
     except OverflowError as error:
         raise UnsupportedError(
@@ -44,36 +43,8 @@ def add_unwind_tables(program: Program, placement: Placement, segment: SegmentBu
     header = encodings + pack_pointer(address, segment.next_address(4) + 4)
     table = struct.pack("<I", len(entries)) + entries.astype("<i4").tobytes()
     segment.add(".eh_frame_hdr", header + table, 4)
-
-
-def _add_lsdas(
-    program: Program, placement: Placement, frames: dict[int, Frame], segment: SegmentBuilder
-) -> dict[int, int]:
-    """Returns the address of each frame's LSDA. Pads count from below all code, old and new."""
-    address, base = segment.next_address(4), max(0, program.binary.code_areas[0].address - 1)
-    table, lsdas = bytearray(), {}
-    for start, frame in frames.items():
-        if frame.sites is not None:
-            sites = [
-                site._replace(landing_pad=placement.copies.of(site.landing_pad))
-                if site.landing_pad
-                else site
-                for site in frame.sites
-            ]
-            lsdas[start] = address + len(table)
-            table += build_lsda(lsdas[start], sites, base, frame.types or TypeTable())
-    if table:
-        segment.add(".bolt.gcc_except_table", table, 4)
-    return lsdas
-
-
-def _copy_records(frame: EhFrame, address: int) -> bytearray:
-    records = bytearray(frame.data)
-    offsets, sizes = np.array(frame.relative_fields, np.int64).reshape(-1, 2).T
-    for size in (4, 8):
-        view, fields = windows(records, f"<i{size}"), offsets[sizes == size]
-        view[fields] = view[fields].astype(np.int64) + (frame.address - address)
-    return records
+    if drops_old:
+        segment.add(old_unwind.SECTION, OldUnwind.of(program.binary, program.frame).pack(), 4)
 
 
 def _old_entries(program: Program, address: int) -> tuple[Ints, Ints]:
@@ -81,10 +52,15 @@ def _old_entries(program: Program, address: int) -> tuple[Ints, Ints]:
     frame = program.frame
     offsets = ints([fde.offset for fde in frame.fdes])
     base, table = read_search_table(program.binary)
-    if not table:
-        return ints([fde.start for fde in frame.fdes]), offsets + address
     starts, places = np.frombuffer(table, "<i4").reshape(-1, 2).astype(np.int64).T + base
-    copied = find(offsets, places - frame.address) >= 0  # The others could not be read.
+    if not table:
+        starts, places = ints([fde.start for fde in frame.fdes]), offsets + frame.address
+    end = frame.address + len(frame.data)
+    if between(read_dynamic_relocations(program.binary).places, frame.address, end):
+        return starts, places  # The loader completes these records, and not their copies.
+    copied = (places >= frame.address) & (places < end)
+    if frame.problems:
+        copied = find(offsets, places - frame.address) >= 0  # The others could not be read.
     return starts, places + copied * (address - frame.address)
 
 

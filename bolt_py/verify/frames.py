@@ -8,6 +8,7 @@ from bolt_py.arrays import Ints, find, ints, joined, spread, windows
 from bolt_py.elf import constants as c
 from bolt_py.elf import pointers
 from bolt_py.elf.eh_frame import EhFrame, Fde, parse_eh_frame, read_search_table
+from bolt_py.elf.old_unwind import OldUnwind, read_old_unwind, restore_search_table
 from bolt_py.elf.reader import Reader
 from bolt_py.verify.functions import FdeIndex
 from bolt_py.verify.subject import Subject
@@ -55,6 +56,7 @@ def check_frames(subject: Subject, tables: Reader) -> EhFrame:
     if new.problems or records.take(4, "the terminator") != TERMINATOR:
         raise subject.error(f"the new unwind records at {new.address:#x} are damaged or unended")
     _check_new_records(subject, new)
+    _check_old_tables(subject, places)
     return new
 
 
@@ -84,12 +86,17 @@ def _check_search_table(
     listed = base + np.frombuffer(raw, "<i4").astype(np.int64)
     parsed = ints([fde.start for fde in old.fdes])
     added = ints([fde.start for fde in new.fdes])
-    known_starts = joined([parsed, added, listed[0::2]])
+    offsets = ints([fde.offset for fde in old.fdes])
+    is_inside = (listed[1::2] >= old.address) & (listed[1::2] < old.address + len(old.data))
+    is_sound = is_inside & (not old.problems)  # In the copy. Such as an FDE for no bytes.
+    known_starts = joined([parsed, added, listed[0::2], parsed, listed[0::2][is_sound]])
     known_places = joined(
         [
-            address + ints([fde.offset for fde in old.fdes]),
+            address + offsets,
             new.address + ints([fde.offset for fde in new.fdes]),
-            listed[1::2],  # The original records: only parsed ones are sound in the copy.
+            listed[1::2],  # The original records.
+            old.address + offsets,
+            listed[1::2][is_sound] + address - old.address,
         ]
     )
     known_places, first = np.unique(known_places, return_index=True)
@@ -102,6 +109,20 @@ def _check_search_table(
         parsed = listed[0::2] if old.problems else np.intersect1d(parsed, listed[0::2])
     needed = joined([parsed, added])
     subject.require(find(starts, needed) >= 0, needed, "its FDE is not in the search table")
+
+
+def _check_old_tables(subject: Subject, places: Ints) -> None:
+    """If they have left the file, nothing leads to them, and the output can give them back."""
+    original, output = subject.original, subject.output
+    old = OldUnwind.of(original, subject.functions.frame)
+    subject.require(output.offsets_of(places) >= 0, places, "a listed FDE has left the file")
+    addresses = filter(None, (old.frame_size and old.frame_address, old.table_address))
+    if all(output.offset_of(address) is not None for address in addresses):
+        return
+    table = restore_search_table(output, old) if old.table_address else b""
+    wanted = old.table_header + read_search_table(original)[1] if old.table_address else b""
+    if read_old_unwind(output) != old or table != wanted:
+        raise subject.error("the input's unwind tables have left the file, and cannot be restored")
 
 
 def _check_new_records(subject: Subject, new: EhFrame) -> None:

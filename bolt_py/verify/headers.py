@@ -1,11 +1,12 @@
-"""The ELF header and the program headers: the old ones stay, and two segments are added."""
+"""The ELF header and the program headers: the old ones stay, and ours are added."""
 
 from dataclasses import replace
 
 from bolt_py.arrays import align_up
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
-from bolt_py.elf.headers import SEGMENT_HEADER, Segment
+from bolt_py.elf.headers import FILE_HEADER, SEGMENT_HEADER, FileHeader, Segment
+from bolt_py.elf.interpreters import may_be_interpreter
 from bolt_py.elf.loader import read_loader_view
 from bolt_py.verify.subject import Subject
 
@@ -22,11 +23,31 @@ def check_headers(subject: Subject) -> None:
     _check_loads(subject)
     _check_other_segments(subject)
     _check_table(subject)
+    if not is_first_format(subject):
+        _check_old_header(subject)
+        _check_interpreter(subject)
     before, after = _notes(subject.original), _notes(subject.output)
     if not subject.original.build_id:
         after = [note for note in after if note in before or note[:2] != BUILD_ID]
     if before != after:
         raise subject.error("the notes differ from the input's in more than the build id")
+
+
+def is_first_format(subject: Subject) -> bool:
+    """Such files do not yet serve old kernels, `__ehdr_start` and offsets of appended data."""
+    return subject.map.version == 1
+
+
+def find_unmapped(subject: Subject) -> list[tuple[int, int]]:
+    """The ranges of the old image that the output leaves out, sorted."""
+    holes = []
+    for old in subject.original.loads:
+        reached, end = old.address, old.address + old.file_size
+        for part in _parts_of(subject, old):
+            holes.append((reached, part.address))
+            reached = part.address + part.file_size
+        holes.append((reached, end))
+    return [(start, end) for start, end in holes if start < end]
 
 
 def check_with_lief(subject: Subject) -> None:
@@ -42,25 +63,26 @@ def check_with_lief(subject: Subject) -> None:
 def _check_loads(subject: Subject) -> None:
     old_loads, added = subject.original.loads, list(subject.output.loads)
     for old in old_loads:
-        kept = next((new for new in added if _keeps(subject, old, new)), None)
-        if kept is None:
+        parts = _parts_of(subject, old)
+        if not _keeps(subject, old, parts):
             raise subject.error(f"the segment at {old.address:#x} has changed its place or flags")
-        added.remove(kept)
-    code = [load for load in added if load is not subject.tables]
-    if len(added) != 2 or len(code) != 1:
-        raise subject.error(f"{len(added)} segments were added, not one of code and one of tables")
-    for load, flags in ((code[0], c.PF_R | c.PF_X), (subject.tables, c.PF_R)):
+        added = [load for load in added if load not in parts]
+    wanted = [c.PF_R | c.PF_X, c.PF_R, *[c.PF_R | c.PF_W] * subject.is_instrumented]
+    if len(added) != len(wanted) or added[1] != subject.tables:
+        raise subject.error(f"{len(added)} segments were added, not those for code and tables")
+    for load, flags in zip(added, wanted):
         what = f"the new segment at {load.address:#x}"
         if load.flags != flags:
             raise subject.error(f"{what} has the flags {load.flags:#x}, not {flags:#x}")
         alignment = load.alignment
         if alignment < c.PAGE_SIZE or alignment & (alignment - 1):
             raise subject.error(f"{what} has the alignment {alignment:#x}")
-        if load.file_size != load.memory_size or (load.address - load.offset) % alignment:
+        is_stored = load.file_size == load.memory_size or flags & c.PF_W
+        if not is_stored or (load.file_size and (load.address - load.offset) % alignment):
             raise subject.error(f"{what} is not mapped from the file as it should be")
         if any(_share_a_page(load, other) for other in subject.output.loads if other is not load):
             raise subject.error(f"{what} shares a page with another")
-    start, end = code[0].address, code[0].address + code[0].file_size
+    start, end = added[0].address, added[0].address + added[0].file_size
     if not start <= subject.map.code_address <= subject.code_end <= end:
         raise subject.error(f"the map's code is not in the new segment at {start:#x}")
     for low, high in ((start, subject.map.code_address), (subject.code_end, end)):
@@ -68,14 +90,33 @@ def _check_loads(subject: Subject) -> None:
             raise subject.error(f"the new code at {low:#x} is neither in the map nor padding")
 
 
-def _keeps(subject: Subject, old: Segment, new: Segment) -> bool:
-    """The first segment of a fixed-address file may have grown downwards by whole pages."""
-    growth = old.address - new.address
-    may_grow = old is subject.original.loads[0] and not subject.original.is_position_independent
-    if growth and not (may_grow and growth > 0 and growth % c.PAGE_SIZE == 0):
+def _parts_of(subject: Subject, old: Segment) -> list[Segment]:
+    end = old.address + old.memory_size
+    return [s for s in subject.output.loads if old.address - s.memory_size < s.address < end]
+
+
+def _keeps(subject: Subject, old: Segment, parts: list[Segment]) -> bool:
+    """The first segment may have grown for the headers, and `.bss` may be stored as zeros.
+
+    One that is only read may have holes, which `check_holes` judges.
+    """
+    if any(part.flags != old.flags for part in parts):
         return False
-    grown = old.flags, old.file_size + growth, old.memory_size + growth
-    return (new.flags, new.file_size, new.memory_size) == grown
+    is_first, end = old is subject.original.loads[0], old.address + old.memory_size
+    below = old.address - parts[0].address if parts else 0
+    above = parts[-1].address + parts[-1].memory_size - end if parts else 0
+    is_fixed = not subject.original.is_position_independent
+    if below > 0 and not (is_first and is_fixed and below % c.PAGE_SIZE == 0):
+        return False
+    if above > 0 and not (is_first and above <= -end % c.PAGE_SIZE):
+        return False
+    if not old.flags & c.PF_W and old.file_size == old.memory_size:
+        return all(part.file_size == part.memory_size for part in parts)
+    if len(parts) != 1 or min(below, above) < 0:
+        return False
+    stored = parts[0].file_size - below - old.file_size
+    zeros = subject.output.read(old.address + old.file_size, stored) if stored > 0 else b""
+    return stored == above or (stored > 0 and zeros == bytes(stored))
 
 
 def _share_a_page(one: Segment, other: Segment) -> bool:
@@ -120,6 +161,36 @@ def _check_table(subject: Subject) -> None:
         raise subject.error("PT_PHDR does not describe the program header table")
     if sum(segment.type == c.PT_GNU_EH_FRAME for segment in output.segments) > 1:
         raise subject.error("there is more than one PT_GNU_EH_FRAME")
+
+
+def _check_old_header(subject: Subject) -> None:
+    """Through `__ehdr_start`, a program must find the segments and the search table as they are."""
+    output, first = subject.output, subject.original.loads[0]
+    if output.loads[0].address == first.address:
+        return
+    header = FileHeader._make(FILE_HEADER.unpack(output.read(first.address, FILE_HEADER.size)))
+    size = header.segment_count * SEGMENT_HEADER.size
+    table = output.read(first.address + header.segment_table, size)
+
+    def view(segments: list[Segment]) -> set[tuple[int, int, int, int]]:
+        kinds = (c.PT_LOAD, c.PT_GNU_EH_FRAME)
+        return {
+            (s.type, s.flags, max(s.address, first.address), s.address + s.memory_size)
+            for s in segments
+            if s.type in kinds
+        }
+
+    if view([Segment(*row) for row in SEGMENT_HEADER.iter_unpack(table)]) != view(output.segments):
+        raise subject.error("the old ELF header does not lead to the true program headers")
+
+
+def _check_interpreter(subject: Subject) -> None:
+    """Linux before 6.7 makes `.bss` only at the end, and clears the rest of the last page."""
+    *others, last = subject.output.loads
+    is_clearable = last.flags & c.PF_W or (last.address + last.file_size) % c.PAGE_SIZE == 0
+    has_no_bss = all(load.file_size == load.memory_size for load in others)
+    if may_be_interpreter(subject.original) and not (is_clearable and has_no_bss):
+        raise subject.error("Linux before 6.7 could not load it as an interpreter")
 
 
 def table_address(binary: Binary) -> int | None:

@@ -1,6 +1,7 @@
 """The old image, byte by byte: it differs only at patches and where the headers grew."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,10 @@ from bolt_py.elf import constants as c
 from bolt_py.elf.address_map import PATCH_SIZES
 from bolt_py.elf.binary import Binary
 from bolt_py.elf.headers import FILE_HEADER, SEGMENT_HEADER
-from bolt_py.verify.headers import MOVABLE, table_address
+from bolt_py.elf.trailer import read_trailer
+from bolt_py.verify.exports import check_exports
+from bolt_py.verify.headers import MOVABLE, find_unmapped, is_first_format, table_address
+from bolt_py.verify.holes import check_holes
 from bolt_py.verify.subject import Subject
 
 CHUNK_SIZE = 1 << 20
@@ -29,7 +33,7 @@ class Move(NamedTuple):
 
 @dataclass(frozen=True)
 class Evictions:
-    """The tables that made room for the program headers."""
+    """The tables that made room for the program headers, or that have grown."""
 
     moves: list[Move]
 
@@ -52,11 +56,17 @@ def check_image(subject: Subject) -> Evictions:
     subject.require(loaded, starts, "the patch lies outside the input")
 
     moves, excused = _find_moves(subject)
+    holes, changed = find_unmapped(subject), check_exports(subject)
+    check_holes(subject, holes, [(move.old, move.old + move.size) for move in moves])
     for move in moves:
-        _compare(subject, move, starts, ends, [])
+        _compare(subject, move, starts, ends, changed, [])
     excused += _vacated(original, moves)
     for load in original.loads:
-        _compare(subject, Move(load.address, load.file_size, load.address), starts, ends, excused)
+        inside = [hole for hole in holes if 0 <= hole[0] - load.address < load.file_size]
+        edges = [load.address, *chain(*inside), load.address + load.file_size]
+        for low, high in zip(edges[::2], edges[1::2]):
+            _compare(subject, Move(low, high - low, low), starts, ends, changed, excused)
+    _check_trailer(subject)
     return Evictions(moves)
 
 
@@ -104,6 +114,9 @@ def _vacated(original: Binary, moves: list[Move]) -> list[tuple[int, int]]:
     if (table := table_address(original)) is not None:
         spans.append((table, len(original.segments) * SEGMENT_HEADER.size))
     ranges = []
+    if original.sections and (first := original.loads[0]).offset == 0:  # Editors leave stale bytes.
+        kept = (a for a in original.areas if not any(0 <= a.address - at < n for at, n in spans))
+        ranges.append((first.address, next((area.address for area in kept), first.address)))
     for start, size in spans:
         end = start + size
         limit = align_up(end, MAX_TABLE_ALIGNMENT)
@@ -114,8 +127,20 @@ def _vacated(original: Binary, moves: list[Move]) -> list[tuple[int, int]]:
     return ranges
 
 
+def _check_trailer(subject: Subject) -> None:
+    trailer, data = read_trailer(subject.original), subject.output.data
+    is_at_its_offset = data.startswith(trailer, len(subject.original.data) - len(trailer))
+    if trailer and not (data.endswith(trailer) and (is_at_its_offset or is_first_format(subject))):
+        raise subject.error("the data appended to the input is not where the program may look")
+
+
 def _compare(
-    subject: Subject, move: Move, starts: Ints, ends: Ints, excused: list[tuple[int, int]]
+    subject: Subject,
+    move: Move,
+    starts: Ints,
+    ends: Ints,
+    changed: Ints,
+    excused: list[tuple[int, int]],
 ) -> None:
     for done in range(0, move.size, CHUNK_SIZE):
         size = min(CHUNK_SIZE, move.size - done)
@@ -126,6 +151,7 @@ def _compare(
         differs = np.frombuffer(old, np.uint8) != np.frombuffer(new, np.uint8)
         places = move.old + done + np.flatnonzero(differs)
         places = places[find_range(starts, ends, places) < 0]
+        places = np.setdiff1d(places, changed)
         for low, high in excused:
             places = places[(places < low) | (places >= high)]
         if len(places):

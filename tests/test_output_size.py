@@ -1,0 +1,187 @@
+"""Tables that leave the file, names for `dladdr`, and the size after strip."""
+
+import struct
+from dataclasses import replace
+
+import pytest
+from test_loaders import assert_survives_strip
+from toolchain import build, instrument, optimize, run, symbols, tool
+
+from bolt_py import pipeline
+from bolt_py.elf import constants as c
+from bolt_py.elf.binary import read_binary
+from bolt_py.elf.old_unwind import read_old_unwind, restore_records, restore_search_table
+from bolt_py.elf.stripping import stripped_size
+from bolt_py.emit.data_uses import DataUses
+from bolt_py.emit.file_plan import fixed_growth
+from bolt_py.errors import VerificationError
+from bolt_py.lift.program import read_program
+from bolt_py.workers import Workers
+
+# 1,200 exported functions that never run make the tables large.
+SOURCE = r"""
+#include <dlfcn.h>
+#include <stdio.h>
+#define KEEP extern "C" __attribute__((noipa))
+asm(".pushsection .text; .macro filler; .globl f\\@; .type f\\@, @function; f\\@: .cfi_startproc;"
+    "ret; .cfi_endproc; .size f\\@, 1; .endm; .rept 1200; filler; .endr; .popsection");
+KEEP void show(const char *what) {
+    Dl_info info;
+    dladdr(__builtin_return_address(0), &info);
+    if (what) printf("%s in %s\n", what, info.dli_sname);
+}
+KEEP long thrower(long x) { if (x % 4 == 1) throw x; return x; }
+KEEP long hot(long x) {
+    show(x ? 0 : "hot");
+    if (x == 1234567) show("cold"), puts("rare");
+    try { return thrower(x) + 1; } catch (long y) { return y * 3; }
+}
+int main(int count, char **) {
+    long sum = count > 1 ? hot(1234567) : 0;
+    for (long i = 0; i < 50; i++) sum += hot(i);
+    printf("%ld %d %p\n", sum, dlsym(RTLD_DEFAULT, "hot") == (void *)hot, dlsym(RTLD_DEFAULT, ""));
+}
+"""
+LINKS = {
+    "bfd": ["-pie"],
+    "bfd fixed": ["-no-pie", "-fno-pie", "-Wl,--emit-relocs"],
+    "gold": ["-Wl,--hash-style=sysv"],
+    "lld": ["-Wl,--hash-style=both"],
+    "mold": [],
+}
+
+
+def build_large(directory, *flags, linker=None, more=""):
+    (directory / "app.cpp").write_text(SOURCE + more)
+    return build(directory / "app.cpp", directory / "app", "-rdynamic", *flags, linker=linker)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    done = {}
+
+    def built(link):
+        if link not in done:
+            directory = tmp_path_factory.mktemp("large")
+            done[link] = optimize(build_large(directory, *LINKS[link], linker=link.split()[0]))
+        return done[link]
+
+    return built
+
+
+@pytest.mark.parametrize("link", LINKS)
+def test_dead_tables_leave_the_file(built, link):
+    optimized = built(link)
+    original, output = read_binary(optimized.original), read_binary(optimized.path)
+    frame, table = original.section(".eh_frame"), original.section(".eh_frame_hdr")
+    for section in (frame, table, original.section(".dynsym")):
+        assert output.offset_of(section.end - 1) is None
+    old = read_old_unwind(output)
+    assert restore_records(output, old).ljust(frame.size, b"\0") == original.content(frame)
+    assert restore_search_table(output, old).ljust(table.size, b"\0") == original.content(table)
+    optimized.assert_same("eval")
+    assert_survives_strip(optimized)
+
+
+@pytest.mark.parametrize("link", LINKS)
+def test_sizes_after_strip_are_predicted(built, link, tmp_path):
+    optimized, sizes = built(link), []
+    for path in (optimized.original, optimized.path):
+        run(tool("strip"), path, "-o", tmp_path / "stripped")
+        sizes.append((tmp_path / "stripped").stat().st_size)
+        assert stripped_size(read_binary(path)) == pytest.approx(sizes[-1], abs=200)
+    bound = fixed_growth(read_program(read_binary(optimized.original), Workers(1)))
+    assert sizes[1] - sizes[0] - 2000 <= bound <= 6 * c.PAGE_SIZE  # The new code takes the 2,000.
+
+
+def test_gdb_unwinds_old_and_new_code(built):
+    commands = "-ex", "break thrower", "-ex", "run", "-ex", "backtrace"
+    said = run(tool("gdb"), "-nx", "-batch", *commands, built("bfd").path).stdout
+    frames = [line.split()[3] for line in said.splitlines() if line.startswith("#")]
+    assert [name.partition(".")[0] for name in frames] == ["thrower", "hot", "main"]
+
+
+REFERS = {
+    "by code": 'asm(".pushsection .text; .type g, @function; g: lea mark(%rip), %rax; ret;'
+    '.size g, . - g; .popsection");',
+    "by data": 'asm(".pushsection .data; .balign 8; .quad mark; .popsection");',
+}
+
+
+@pytest.mark.parametrize("link", ["-pie", "-no-pie"])
+@pytest.mark.parametrize("way", REFERS)
+def test_tables_stay_if_the_program_refers_to_them(tmp_path, monkeypatch, way, link):
+    program = build_large(tmp_path, link, "-Wl,--defsym=mark=ADDR(.eh_frame)", more=REFERS[way])
+    optimized = optimize(program)
+    original, output = read_binary(program), read_binary(optimized.path)
+    frame = original.section(".eh_frame")
+    assert output.read(frame.address, frame.size) == original.content(frame)
+    monkeypatch.setattr(DataUses, "refers_to", lambda *_: False)
+    with pytest.raises(VerificationError, match="refers to this table"):
+        optimize(program, optimized.profile)
+
+
+@pytest.mark.parametrize("link", LINKS)
+def test_dladdr_names_copies_and_linkers_see_no_change(built, link):
+    optimized = built(link)
+    assert symbols(optimized.path)["hot"] != symbols(optimized.original)["hot"]
+    assert "cold in hot\nrare\nhot in hot\n" in run(optimized.path, "eval").stdout
+    for name in ("nm", "llvm-nm"):
+        before, after = (
+            run(tool(name), "-D", path) for path in (optimized.original, optimized.path)
+        )
+        assert before.stdout == after.stdout and not after.stderr
+
+
+def test_dladdr_of_musl(tmp_path):
+    source = """
+        #define _GNU_SOURCE
+        #include <dlfcn.h>
+        #include <stdio.h>
+        __attribute__((noipa)) void show(void) {
+            Dl_info info;
+            dladdr(__builtin_return_address(0), &info);
+            puts(info.dli_sname ? info.dli_sname : "");
+        }
+        int main(void) { show(); return dlsym(RTLD_DEFAULT, "main") != main; }
+    """
+    flags = "-rdynamic", "-Wl,--hash-style=both"
+    program = build(source, tmp_path / "app", *flags, compiler="musl-gcc")
+    optimized = optimize(program)
+    assert optimized.function("main").new_address
+    assert run(optimized.path).stdout == run(instrument(program)[0]).stdout == "main\n"
+
+
+@pytest.mark.parametrize(
+    ("fault", "problem"),
+    [
+        ("hash", "could find another symbol"),
+        ("name", "name of another function"),
+        ("value", "out of place"),
+        ("record", "cannot be restored"),
+        ("segment", ".rodata at .* is not mapped"),
+    ],
+)
+def test_the_verifier_finds(built, tmp_path, fault, problem):
+    optimized = built("bfd")
+    output = read_binary(optimized.path)
+    data, names = bytearray(output.data), output.section(".bolt.dynsym").offset
+    if fault == "hash":
+        hashes = output.section(".gnu.hash")
+        data[hashes.offset + hashes.size - 1] = 0x12
+    elif fault == "name":
+        struct.pack_into(
+            "<I", data, names, output.content(output.section(".dynstr")).index(b"f77\0")
+        )
+    elif fault == "value":
+        struct.pack_into("<Q", data, names + 8, symbols(optimized.original)["hot"])
+    elif fault == "record":
+        data[output.section(".bolt.old_unwind").offset + 8] ^= 8
+    else:
+        load = next(s for s in output.loads if s.address == output.section(".rodata").address)
+        data = data.replace(load.pack(), replace(load, file_size=4, memory_size=4).pack())
+        index = output.sections.index(output.section(".rodata"))
+        struct.pack_into("<Q", data, output.header.section_table + 64 * index + 32, 4)
+    (tmp_path / "new").write_bytes(data)
+    with pytest.raises(VerificationError, match=problem):
+        pipeline.check(optimized.original, tmp_path / "new")

@@ -17,7 +17,8 @@ FOREIGN_RELOCATIONS = {
     c.DT_ANDROID_RELA: "Android's packed",
     c.DT_ANDROID_RELR: "Android's packed",
 }
-LARGE_CODE, LEAST_KNOWN_SHARE = 1 << 20, 0.02
+LARGE_CODE = 1 << 20
+LEAST_KNOWN_SHARE, USUAL_KNOWN_SHARE = 0.02, 0.5  # Of the code, in functions with known bounds.
 
 
 def read_input(path: PathLike) -> Binary:
@@ -44,25 +45,21 @@ def check_supported(binary: Binary) -> None:
             raise UnsupportedError(
                 f"{binary.path}: it has {form} dynamic relocations; only RELA and RELR are read"
             )
-    _check_functions_are_known(binary)
+    is_large = sum(area.size for area in binary.code_areas) >= LARGE_CODE
+    if is_large and (cause := describe_unknown_code(binary, LEAST_KNOWN_SHARE)):
+        raise UnsupportedError(f"{binary.path}: {cause}")
 
 
-def _check_functions_are_known(binary: Binary) -> None:
-    """Bun's releases, for one, have no unwind tables and name only what they export."""
-    size = sum(area.size for area in binary.code_areas)
+def describe_unknown_code(binary: Binary, least_share: float = USUAL_KNOWN_SHARE) -> str:
+    """Why few functions can be found, if so. Bun's releases name only what they export."""
     search_table = binary.segment(c.PT_GNU_EH_FRAME)
-    if (
-        size < LARGE_CODE
-        or binary.section(".eh_frame")
-        or (search_table and search_table.file_size)
-    ):
-        return
+    if binary.section(".eh_frame") or (search_table and search_table.file_size):
+        return ""
     tables = (read_symbols(binary, kind) for kind in (c.SHT_SYMTAB, c.SHT_DYNSYM))
-    share = (
-        max(table.entries["size"][table.is_function].sum(dtype=float) for table in tables) / size
+    known = max(table.entries["size"][table.is_function].sum(dtype=float) for table in tables)
+    if (share := known / sum(area.size for area in binary.code_areas)) >= least_share:
+        return ""
+    return (
+        f"most functions cannot be found: it has no .eh_frame, and its symbols cover {share:.1%} "
+        "of its code; give the file from before it was stripped"
     )
-    if share < LEAST_KNOWN_SHARE:
-        raise UnsupportedError(
-            f"{binary.path}: its functions cannot be found: it has no .eh_frame, and its symbols "
-            f"cover {share:.1%} of its code; give the file from before it was stripped"
-        )

@@ -10,6 +10,7 @@ from bolt_py.elf.address_tables import describe_stale_tables
 from bolt_py.elf.extra_symbols import GrowingTables, find_growing_tables, grow_hash_table
 from bolt_py.elf.interpreters import may_be_interpreter
 from bolt_py.elf.probes import PROBE_SECTION
+from bolt_py.elf.refusals import describe_unknown_code
 from bolt_py.elf.relocations import is_static_table
 from bolt_py.elf.segment_builder import SegmentBuilder
 from bolt_py.elf.symbols import SYMBOL
@@ -125,6 +126,7 @@ def _add_dynamic_symbols(
 
 def _find_warnings(program: Program) -> list[str]:
     warnings = describe_stale_tables(program.binary, (program.symbols, program.dynamic_symbols))
+    warnings += filter(None, [describe_unknown_code(program.binary)])
     if trailer := read_trailer(program.binary):
         warnings.append(
             f"the {len(trailer):,} bytes appended to the input are kept at their offset and at "

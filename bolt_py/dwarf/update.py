@@ -40,7 +40,7 @@ def update_debug_sections(
     """
     sections = DebugSections(binary, debug_file)
     changed, warnings = _add_units(sections, MovedCode(binary, address_map, fragments), workers)
-    problems = []
+    problems: list[str] = []
     try:
         if sections[FRAME]:
             content, problems = extend_frames(sections, address_map)

@@ -14,7 +14,7 @@ from bolt_py.elf.debug_file import (
     read_stripped_symbols,
     symbols_of,
 )
-from bolt_py.elf.headers import Section, raw
+from bolt_py.elf.headers import raw
 from bolt_py.elf.symbols import SYMBOL, SymbolTable
 from bolt_py.elf.writer import Writer
 from bolt_py.emit.fragment import Fragment
@@ -27,7 +27,6 @@ from bolt_py.origin.symbols import OLD_BODY
 RUNTIME_NAME = "__bolt_runtime"
 INLINED, CONTINUED = ".inlined", ".cont"
 LINE_TABLES = (".debug_line", ".zdebug_line")
-REMOVED = Section(".bolt.removed", c.SHT_PROGBITS)  # Keeps the numbers of later sections.
 
 
 def write_symbols(
@@ -47,8 +46,7 @@ def write_symbols(
         source = with_exports(stripped, program.dynamic_symbols)
     for name in (DEBUG_DATA,) if has_debug_file else (DEBUG_DATA, DEBUG_LINK):
         if (index := writer.index_of(name)) is not None and not writer.sections[index].is_loaded:
-            writer.sections[index] = REMOVED
-            writer.replace_section(index, b"")
+            writer.remove_section(index)
     code_section = writer.index_of(".bolt.text") or 0
     table = move_symbols(program, placement, source, code_section, writer.moved)
     if len(table.entries) > len(source.entries) or source is not program.dynamic_symbols:

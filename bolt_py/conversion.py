@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from bolt_py.elf.binary import Binary
-from bolt_py.elf.refusals import read_input
+from bolt_py.elf.binary import Binary, read_binary
+from bolt_py.elf.refusals import check_supported
 from bolt_py.errors import BadInputError
 from bolt_py.files import PathLike, as_paths, check_outputs, open_output
 from bolt_py.lift.program import read_program
 from bolt_py.lift.regions import UNBOUNDED
 from bolt_py.options import AggregateOptions
+from bolt_py.origin.image import as_original
+from bolt_py.origin.new_code import read_new_code
 from bolt_py.profile import sources
 from bolt_py.profile.addresses import AddressProfile, names_of, to_names, undescribed_warnings
 from bolt_py.profile.execution import counted_execution, recorded_execution
+from bolt_py.profile.formats.counter_file import build_name, code_digest
 from bolt_py.profile.formats.fdata import write_fdata
 from bolt_py.profile.model import Recording
 from bolt_py.profile.traces import Aggregation, aggregate_recording
@@ -34,7 +37,10 @@ def aggregate(
     options, paths = options or AggregateOptions(), as_paths(recordings)
     workers = Workers(options.thread_count, progress)
     check_outputs([Path(output)], [Path(binary), *paths])
-    elf = read_input(binary)
+    recorded = read_binary(Path(binary))
+    elf = as_original(recorded)
+    if elf is recorded:
+        check_supported(elf)
     kinds = {sources.kind_of(path, sources.Kind.PERF_DATA) for path in paths}
     for_compiler = options.format == "llvm-sample"
     if sources.Kind.COUNTERS in kinds and not for_compiler:
@@ -43,7 +49,7 @@ def aggregate(
         )
     is_recorded = options.pre_aggregated or sources.Kind.PERF_DATA in kinds or not for_compiler
     recording = (
-        sources.read_recordings(elf, paths, options, workers) if is_recorded else Recording()
+        sources.read_recordings(recorded, paths, options, workers) if is_recorded else Recording()
     )
     program = read_program(elf, workers)
     if is_recorded:
@@ -67,7 +73,7 @@ def aggregate(
             warnings += samples.warnings
         else:
             named = to_names(found.profile, names_of(program))
-            write_fdata(named, file)
+            write_fdata(named, file, _builds(recorded, elf))
             records = len(named.branches) + len(named.samples)
     return AggregateResult(
         samples=recording.samples,
@@ -81,6 +87,13 @@ def aggregate(
         wrapped_share=wrapped_share,
         warnings=tuple(warnings),
     )
+
+
+def _builds(recorded: Binary, original: Binary) -> list[str]:
+    """A map of version 1 gives back the original's code only nearly, and so not its digest."""
+    if original is not recorded and read_new_code(recorded).map.version == 1:
+        return []
+    return [build_name(code_digest(original))]
 
 
 def _why_nothing_fits(elf: Binary, profile: AddressProfile, is_recorded: bool) -> str:

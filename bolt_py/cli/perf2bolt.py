@@ -1,5 +1,6 @@
 """The `perf2bolt` command."""
 
+import shutil
 from collections.abc import Sequence
 
 import bolt_py
@@ -9,6 +10,7 @@ from bolt_py.cli.console import Console
 from bolt_py.cli.flags import Job
 from bolt_py.cli.stats_json import write_stats
 from bolt_py.cli.summaries import describe_aggregation
+from bolt_py.files import open_input, open_output
 
 USAGE = """\
 Examples:
@@ -54,10 +56,15 @@ def run_aggregation(arguments: Arguments, console: Console) -> None:
         thread_count=arguments.thread_count(),
     )
     begin_job(Job.AGGREGATE, arguments, console)
-    if wanted == "yaml":
+    if wanted == "yaml" or "w" in arguments:
         console.note("writing fdata in place of YAML; bolt and merge-fdata read it")
     recordings = arguments.paths("p")
-    result = bolt_py.aggregate(binary, recordings, output, options, progress=console.progress)
+    # -o may be /dev/null when -w names the profile that is wanted.
+    first = arguments.path("w") or output
+    result = bolt_py.aggregate(binary, recordings, first, options, progress=console.progress)
+    if first != output:
+        with open_input(first) as profile, open_output(output) as copy:
+            shutil.copyfileobj(profile, copy)
     write_stats(arguments, result)
     console.warn(result.warnings)
     console.summarize(describe_aggregation(result, output))

@@ -83,6 +83,7 @@ class Target:
     is_position_independent: bool  # A PIE or a shared library.
     segments: tuple[tuple[int, int, int], ...]  # (p_offset, p_vaddr, p_filesz), executable only.
     read: Callable[[int, int], bytes] | None = None  # Its code, by address and size.
+    relatives: frozenset[bytes] = frozenset()  # Build ids that are read in a pass of their own.
 
 
 def no_rows(columns: int) -> Ints:

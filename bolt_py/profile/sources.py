@@ -18,6 +18,7 @@ from bolt_py.profile.formats.fdata import read_fdata
 from bolt_py.profile.formats.preaggregated import read_preaggregated
 from bolt_py.profile.model import Profile, Recording, Target, combine
 from bolt_py.profile.perf.reader import is_perf_data, read_perf_data
+from bolt_py.profile.shipped.relatives import Family
 from bolt_py.profile.traces import aggregate_recording
 from bolt_py.workers import Workers
 
@@ -49,18 +50,19 @@ def kind_of(path: Path, if_pipe: Kind) -> Kind:
 def read_recordings(
     binary: Binary, paths: Sequence[Path], options: AggregateOptions, workers: Workers
 ) -> Recording:
+    """In the original's addresses, also where `binary` or a recorded file is optimized."""
+    family = Family(binary, _target_of)
     if options.pre_aggregated:
-        return combine([_read_preaggregated(binary, path, options) for path in paths])
+        return family.translate(combine([_read_preaggregated(binary, p, options) for p in paths]))
     read = partial(
         read_perf_data,
-        target=_target_of(binary),
         basic_events=options.basic_events,
         ignore_build_id=options.ignore_build_id,
         pid=options.pid,
         max_samples=options.max_samples,
         progress=partial(workers.report, "Reading samples"),
     )
-    return combine([read(path) for path in paths])
+    return combine([family.read(path, read) for path in paths])
 
 
 def _target_of(binary: Binary) -> Target:
@@ -94,7 +96,7 @@ def read_source(binary: Binary, path: Path, ignore_build_id: bool, workers: Work
     if not ignore_build_id:
         raise BadInputError(
             f"{path}: counted in another program, or another build of {binary.path} "
-            "(-ignore-build-id uses what still fits)"
+            "(-profiled-binary OLD carries it over; -ignore-build-id uses what still fits)"
         )
     return to_names(*counters.solve())
 

@@ -46,7 +46,7 @@ def _why_no_samples(tally: Tally, file: PerfFile | None) -> str:
     if spaces.other_builds and not spaces.ignore_build_id:
         return (
             f"recorded on another build of {name}: {_compare_builds(spaces)}; "
-            "pass -ignore-build-id to use it anyway"
+            "pass -ignore-build-id to use it anyway, or give bolt that build with -profiled-binary"
         )
     if spaces.found and tally.pid is not None:
         return f"pid {tally.pid} did not have {name} loaded, but another process did"

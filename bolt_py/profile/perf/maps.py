@@ -202,7 +202,7 @@ class AddressSpaces:
             return True
         name = _base_name(mapping.path)
         if ids and self._build_id:
-            if name != self._name:
+            if name != self._name or ids & self.target.relatives:
                 return False
             self.other_builds |= ids
             return self.ignore_build_id

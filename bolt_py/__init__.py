@@ -17,24 +17,31 @@ from bolt_py.errors import (
 from bolt_py.options import AggregateOptions, InstrumentOptions, OptimizeOptions
 from bolt_py.results import (
     AggregateResult,
+    ApplicationResult,
     BlockGraph,
     BranchStatistics,
     CheckResult,
+    FileResult,
+    FileTime,
     Footprint,
     FunctionResult,
     InstrumentResult,
     MergeResult,
     OptimizeResult,
+    TimeResult,
 )
 
 __all__ = [
     "AggregateOptions",
     "AggregateResult",
+    "ApplicationResult",
     "BadInputError",
     "BlockGraph",
     "BoltError",
     "BranchStatistics",
     "CheckResult",
+    "FileResult",
+    "FileTime",
     "Footprint",
     "FunctionResult",
     "InstrumentOptions",
@@ -44,20 +51,25 @@ __all__ = [
     "OptimizeOptions",
     "OptimizeResult",
     "OutputError",
+    "TimeResult",
     "TrainingError",
     "UnsupportedError",
     "VerificationError",
     "aggregate",
     "check",
+    "find_hot_files",
     "instrument",
     "measure",
     "merge",
     "optimize",
+    "optimize_application",
     "train_and_optimize",
 ]
 
 _LAZY = {
-    **dict.fromkeys(["check", "instrument", "optimize"], "pipeline"),
+    **dict.fromkeys(["instrument", "optimize"], "pipeline"),
+    **dict.fromkeys(["check", "optimize_application"], "application.packages"),
+    "find_hot_files": "application.hot_files",
     "aggregate": "conversion",
     "merge": "merging",
     **dict.fromkeys(["MeasureResult", "measure"], "application.speedup"),
@@ -65,11 +77,13 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
+    from bolt_py.application.hot_files import find_hot_files
+    from bolt_py.application.packages import check, optimize_application
     from bolt_py.application.speedup import MeasureResult, measure
     from bolt_py.application.train import train_and_optimize
     from bolt_py.conversion import aggregate
     from bolt_py.merging import merge
-    from bolt_py.pipeline import check, instrument, optimize
+    from bolt_py.pipeline import instrument, optimize
 else:
 
     def __getattr__(name: str) -> object:

@@ -74,6 +74,11 @@ class OptimizeOptions:
             raise BadInputError(f"max_growth is a percentage of at least 0, not {self.max_growth}")
 
 
+def is_package(path: Path) -> bool:
+    """Whether an input is a tree or a wheel, and not one binary."""
+    return path.is_dir() or path.suffix == ".whl"
+
+
 def compile_patterns(patterns: Sequence[str]) -> list[re.Pattern[str]]:
     expressions = []
     for pattern in patterns:

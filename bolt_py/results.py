@@ -100,6 +100,35 @@ class Footprint:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FileTime:
+    path: str
+    share: float | None
+    """Of the command's CPU time. None for a library where the kernel allows no samples."""
+    is_input: bool = False
+    """It is the binary that was given, or a file of the tree or the wheel."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimeResult:
+    """Where the CPU time of a command went, with that of every process that it started."""
+
+    cpu_seconds: float
+    samples: int
+    refusal: str
+    """Why the kernel gave no samples. A program's share then includes its libraries'."""
+    files: tuple[FileTime, ...]
+    """All that were loaded, hottest first."""
+    kernel_share: float
+    jit_share: float
+    input_share: float | None = None
+    commands: tuple[tuple[str, ...], ...] = ()
+    """From `find_hot_files`: the commands that would optimize the files that are worth it."""
+    notes: tuple[str, ...] = ()
+    """Likewise: why a hot file is not among those, or will gain little."""
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class OptimizeResult:
     functions: tuple[FunctionResult, ...]
     """All that have a profile, hottest first."""
@@ -122,4 +151,32 @@ class OptimizeResult:
     """The number of call sites that now hold their callee's code."""
     stripped_growth: float = 0.0
     """The share by which the output is larger than the input, with both stripped."""
+    uncounted_share: float = 0.0
+    """The share of the code's bytes that had no counters, and so is missing from the profile."""
+    uncounted_time: float | None = None
+    """After a training run, the share of the file's time that was spent in that code."""
+    time: TimeResult | None = None
+    """Of the training run, in which this file was slowed down by its counters."""
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileResult:
+    name: str
+    """Its path within the tree or the wheel."""
+    share: float | None = None
+    """Of the training command's CPU time, if that was sampled."""
+    result: OptimizeResult | None = None
+    reason: str = ""
+    """Why it was only copied; empty if it was optimized."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApplicationResult:
+    output: str
+    files: tuple[FileResult, ...]
+    """The ELF files that ran or have a profile, hottest first."""
+    files_unused: int
+    """The number of the others."""
+    time: TimeResult | None = None
     warnings: tuple[str, ...] = ()

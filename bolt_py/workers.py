@@ -34,6 +34,10 @@ class Workers:
         if self.progress:
             self.progress(phase, done, total)
 
+    def within(self, name: str) -> Progress:
+        """For the phases of one file among several."""
+        return lambda phase, done, total: self.report(f"{name}: {phase}", done, total)
+
     def map(
         self,
         phase: str,
@@ -52,6 +56,13 @@ class Workers:
         for done, result in enumerate(results, 1):
             self.report(phase, done, len(batches))
             yield result
+
+
+def release_memory() -> None:
+    """Between large jobs. What malloc has kept would count again in each forked worker."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
+        trim(ctypes.c_size_t(0))
 
 
 def prctl(option: int, value: int | bytes) -> None:

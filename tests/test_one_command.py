@@ -15,9 +15,10 @@ from commands import PROGRAM, call, entries
 from toolchain import build, run, symbols, tool
 
 import bolt_py
-from bolt_py.application import namespace, speedup
+from bolt_py.application import speedup
 from bolt_py.cli.summaries import describe_measurement
 
+pytestmark = pytest.mark.usefixtures("workplace")
 HELPER = "int helper(int x) { return x + 1; }"
 LIBRARY = """
 int helper(int);
@@ -38,33 +39,9 @@ int main(int argc, char **argv) {
 """
 
 
-@pytest.fixture(autouse=True)
-def directory(tmp_path, monkeypatch):
-    """An awkward place to work in. No temporary file may be left."""
-    place, scratch = tmp_path / 'it\'s a "$place"', tmp_path / "scratch"
-    place.mkdir()
-    scratch.mkdir()
-    monkeypatch.chdir(place)
-    monkeypatch.setenv("TMPDIR", str(scratch))
-    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
-    yield
-    assert not [*scratch.glob("bolt-*"), *place.rglob(".bolt-*")]
-
-
 @pytest.fixture
 def app():
     return build(PROGRAM, Path("app"))
-
-
-@pytest.fixture
-def mount():
-    if not namespace.can_cover(Path(__file__), Path(__file__)):
-        pytest.skip("needs mount namespaces")
-
-
-@pytest.fixture
-def fallback(monkeypatch):
-    monkeypatch.setattr(namespace, "CLONE_NEWNS", 1)  # The kernel refuses this flag.
 
 
 @pytest.fixture(params=["mount", "fallback"])

@@ -64,6 +64,6 @@ def test_what_a_command_leaves_running_is_stopped(tmp_path, monkeypatch):
 
 def test_the_command_gets_no_blocked_signal_and_our_process_group(tmp_path):
     with open(tmp_path / "seen", "wb") as seen:
-        Launch(["cat", "/proc/self/status"]).run(stdout=seen)
+        Launch(["cat", "/proc/self/status"], streams=(None, seen, None)).run()
     status = (tmp_path / "seen").read_text()
     assert f"SigBlk:\t{0:016}" in status and f"NSpgid:\t{os.getpgrp()}\n" in status

@@ -1,1 +1,1 @@
-"""Running a user's command with another file in the place of the binary."""
+"""A command and its files: where its time goes, training, trees and wheels, and measuring."""

@@ -21,14 +21,10 @@ class Launch:
     prepare: Callable[[], None] | None = None  # Called in the child.
     warnings: tuple[str, ...] = ()
     originals: Mapping[str, str] = field(default_factory=dict)  # By the path of their stand-in.
+    streams: tuple[Stream, Stream, Stream] = (None, None, None)  # None is inherited.
 
-    def run(
-        self,
-        stdin: Stream = None,
-        stdout: Stream = None,
-        stderr: Stream = None,
-        tick: Tick | None = None,
-    ) -> Ending:
+    def run(self, tick: Tick | None = None) -> Ending:
+        stdin, stdout, stderr = self.streams
         started = []  # A Popen that is dropped would reap its process.
 
         def start(blocked: Iterable[int]) -> int:

@@ -1,4 +1,4 @@
-"""A private view of the file system, in which one file covers another.
+"""A private view of the file system, in which some files or directories cover others.
 
 Only the process that enters it and its descendants see the change, and it ends with them, so
 nothing is left to undo however they end.
@@ -7,6 +7,7 @@ nothing is left to undo however they end.
 import ctypes
 import os
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,10 +15,13 @@ from pathlib import Path
 CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
 MS_BIND, MS_REC, MS_SLAVE = 0x1000, 0x4000, 0x80000
 
+Covers = Sequence[tuple[Path, Path]]
+"""Pairs of what is covered and what covers it."""
+
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def cover_file(covered: Path, cover: Path) -> None:
+def cover(covers: Covers) -> None:
     """To be called between fork and exec."""
     user, group = os.geteuid(), os.getegid()
     _check(_libc.unshare(CLONE_NEWNS | (CLONE_NEWUSER if user else 0)))
@@ -26,15 +30,16 @@ def cover_file(covered: Path, cover: Path) -> None:
         Path("/proc/self/uid_map").write_bytes(b"%d %d 1" % (user, user))
         Path("/proc/self/gid_map").write_bytes(b"%d %d 1" % (group, group))
     _mount(b"none", b"/", MS_REC | MS_SLAVE)  # First, or the next mount would reach everyone.
-    _mount(bytes(cover), bytes(covered), MS_BIND)
+    for covered, source in covers:
+        _mount(bytes(source), bytes(covered), MS_BIND)
 
 
-def can_cover(covered: Path, cover: Path) -> bool:
+def can_cover(covers: Covers) -> bool:
     """Containers and hardened kernels often refuse."""
     try:
         # No program may start, since it could use the covered file. Executing "/" always fails.
         with suppress(OSError):
-            subprocess.run("/", preexec_fn=partial(cover_file, covered, cover))
+            subprocess.run("/", preexec_fn=partial(cover, covers))
     except subprocess.SubprocessError:
         return False
     return True

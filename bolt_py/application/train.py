@@ -1,21 +1,25 @@
 """From a binary and a command that uses it to an optimized binary."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from bolt_py.application.launch import check_command
-from bolt_py.application.stand_in import scratch_directory, stand_in
-from bolt_py.errors import TrainingError
-from bolt_py.files import PathLike, check_outputs
-from bolt_py.lift.selection import SKIPPED
+from bolt_py.application.scratch import Counters, reachable_directory, scratch_directory
+from bolt_py.application.stand_in import stand_in
+from bolt_py.application.usage import observe
+from bolt_py.arrays import find_range, ints
+from bolt_py.elf.binary import read_binary
+from bolt_py.errors import BadInputError, TrainingError
+from bolt_py.files import PathLike, check_outputs, open_output
 from bolt_py.merging import merge
-from bolt_py.options import InstrumentOptions, OptimizeOptions
+from bolt_py.options import InstrumentOptions, OptimizeOptions, is_package
 from bolt_py.pipeline import instrument, optimize
 from bolt_py.results import InstrumentResult, OptimizeResult
 from bolt_py.workers import Progress, Workers
 
-NOTED_BYTES = 4096  # The C runtime brings a few tiny functions that are never instrumented.
+MIN_SAMPLES = 20  # Fewer say nothing about a share.
 
 
 def train_and_optimize(
@@ -32,46 +36,69 @@ def train_and_optimize(
     The command inherits the standard streams. Raises TrainingError, and writes nothing, if it
     fails or never runs the binary's code.
     """
-    options, binary = options or OptimizeOptions(), Path(binary)
+    options, binary, workers = options or OptimizeOptions(), Path(binary), Workers(1, progress)
     check_command(command)
+    if is_package(binary):
+        raise BadInputError(f"{binary}: a tree or a wheel is a job for optimize_application")
     check_outputs([Path(path) for path in (output, options.report, save_profile) if path], [binary])
-    with scratch_directory() as scratch:
-        instrumented, counters = scratch / "instrumented", scratch / "counters"
-        counting = InstrumentOptions(
-            counter_file=counters,
-            skip_functions=options.skip_functions,
-            thread_count=options.thread_count,
+    with scratch_directory() as scratch, reachable_directory() as reachable:
+        instrumented, page, counters = (
+            scratch / "instrumented",
+            scratch / "page",
+            Counters(reachable),
         )
-        counted = instrument(binary, instrumented, counting, progress=progress)
-        warnings = _train(binary, instrumented, command, counters, Workers(progress=progress))
+        profile = counters.create()
+        counted = instrument(binary, instrumented, counting(options, profile), progress=progress)
+        with stand_in(binary, instrumented, command, counters) as launch:
+            workers.report("Training", 0, 1)
+            usage = observe(launch)
+            workers.report("Training", 1, 1)
+        if usage.ending.status or not profile.stat().st_size:
+            what = str(usage.ending) if usage.ending.status else f"never ran {binary}"
+            raise training_failure(what, launch.warnings)
         if save_profile:  # First, so that a long training run outlives a later failure.
-            merge([counters], save_profile)
-        result = optimize(binary, counters, output, options, progress=progress)
-    return replace(result, warnings=warnings + _blind_spots(counted) + result.warnings)
+            merge([profile], save_profile)
+        to_page = replace(options, report=options.report and page)
+        result = optimize(binary, profile, output, to_page, progress=progress)
+        samples = usage.samples_in([binary.resolve()])
+        result = replace(
+            result,
+            uncounted_time=share_of_uncounted(instrumented, samples, counted),
+            time=usage.summarize([binary.resolve()]),
+            warnings=launch.warnings + usage.warnings + result.warnings,
+        )
+        if options.report:
+            from bolt_py.report.overview import render_training
+
+            with open_output(options.report) as file:
+                file.write(render_training(binary.name, result, page.read_text("utf-8")))
+    return result
 
 
-def _train(
-    binary: Path, instrumented: Path, command: Sequence[str], counters: Path, workers: Workers
-) -> tuple[str, ...]:
-    """Returns warnings."""
-    with stand_in(binary, instrumented, command) as launch:
-        workers.report("Training", 0, 1)
-        ending = launch.run()
-        workers.report("Training", 1, 1)
-    if ending.status or not counters.exists():
-        what = str(ending) if ending.status else f"never ran {binary}"
-        parts = [f"the training command {what}, so nothing was written", *launch.warnings]
-        raise TrainingError("; ".join(parts))
-    return launch.warnings + ending.warnings
-
-
-def _blind_spots(counted: InstrumentResult) -> tuple[str, ...]:
-    left = [function for function in counted.left_alone if function.reason != SKIPPED]
-    size = sum(function.size for function in left)
-    if size < NOTED_BYTES:
-        return ()
-    largest = max(left, key=lambda function: function.size)
-    return (
-        f"{size:,} bytes of code could not be profiled, and stay in place; "
-        f"the largest part is {largest.name}: {largest.reason}",
+def counting(options: OptimizeOptions, counter_file: Path) -> InstrumentOptions:
+    return InstrumentOptions(
+        counter_file=counter_file,
+        skip_functions=options.skip_functions,
+        only_functions=options.only_functions,
+        thread_count=options.thread_count,
     )
+
+
+def training_failure(what: str, warnings: Sequence[str] = ()) -> TrainingError:
+    parts = [f"the training command {what}, so nothing was written", *warnings]
+    return TrainingError("; ".join(parts))
+
+
+def share_of_uncounted(
+    sampled: Path, samples: Counter[int], counted: InstrumentResult
+) -> float | None:
+    """Of the samples in a file, by offset, those in functions that got no counters."""
+    if samples.total() < MIN_SAMPLES:
+        return None
+    if not counted.left_alone:
+        return 0.0
+    left = sorted(counted.left_alone, key=lambda function: function.address)
+    addresses, sizes = ints([each.address for each in left]), ints([each.size for each in left])
+    starts = read_binary(sampled).offsets_of(addresses)
+    inside = find_range(starts, starts + sizes, ints(list(samples))) >= 0
+    return float(ints(list(samples.values()))[inside].sum() / samples.total())

@@ -6,22 +6,31 @@ from typing import Any
 
 import bolt_py
 from bolt_py.cli import graphs, summaries
+from bolt_py.cli.application_summaries import describe_application, describe_hot_files
 from bolt_py.cli.arguments import Arguments, UsageError
 from bolt_py.cli.command import begin_job, run_command
 from bolt_py.cli.console import Console
 from bolt_py.cli.flags import Job
 from bolt_py.cli.perf2bolt import run_aggregation
 from bolt_py.cli.stats_json import write_stats
+from bolt_py.errors import OutputError
+from bolt_py.options import is_package
+from bolt_py.report.advice import explain_no_gain
+
+Result = bolt_py.OptimizeResult | bolt_py.ApplicationResult
+NEED_AN_INPUT = ("o", "measure", "save-profile", "report")
 
 USAGE = """\
 Examples:
   bolt app -o app.bolt -- {} ARGS...        run `app ARGS...` for a profile, then optimize
-  bolt libx.so -o libx.bolt -- make check   the same for a file that a command uses
+  bolt install/ -o fast/ -- COMMAND...      the same for each file of a tree that it uses
+  bolt x.whl -o dist/x.whl -- COMMAND...    the same for a wheel, of which it uses a copy
+  bolt -- COMMAND...                        show where its time goes, and what to optimize
   bolt app -data app.fdata -o app.bolt      optimize with fdata, a counter file or perf.data
   bolt app -instrument -instrumentation-file=app.counts -o app.inst
   bolt app -check app.bolt                  verify an output against its input
 
-Makes an x86-64 Linux program or shared library faster by laying out its code anew.
+Makes an x86-64 Linux program, library or application faster by laying out its code anew.
 
   -o FILE                  the output
   -measure                 time the command on the input and on the output
@@ -68,37 +77,68 @@ def _optimize(arguments: Arguments, console: Console) -> None:
     profile, *others = arguments.paths("data") + arguments.paths("p")
     if others:
         raise UsageError("give one profile; merge-fdata and perf2bolt add several up")
-    begin_job(Job.OPTIMIZE, arguments, console)
+    begin_job(Job.OPTIMIZE, arguments, console, with_o=not is_package(binary))
     options = _optimize_options(arguments)
-    result = bolt_py.optimize(binary, profile, output, options, progress=console.progress)
-    write_stats(arguments, result)
-    _show_optimization(result, output, arguments, console)
+    result: Result
+    if is_package(binary):
+        result = _optimize_package(arguments, console, options, profile=profile)
+    else:
+        result = bolt_py.optimize(binary, profile, output, options, progress=console.progress)
+    write_stats(arguments, result, no_gain=explain_no_gain(result))
+    _show_result(result, output, arguments, console)
 
 
 def _train(arguments: Arguments, console: Console) -> None:
-    binary, output = arguments.binary(), arguments.required_path("o", "the file to write")
-    if not arguments.command:
+    if not (command := arguments.command):
         raise UsageError("the command after -- is missing; {} stands for the binary")
-    begin_job(Job.TRAIN, arguments, console)
-    result = bolt_py.train_and_optimize(
-        binary,
-        arguments.command,
-        output,
-        _optimize_options(arguments),
-        save_profile=arguments.path("save-profile"),
-        progress=console.progress,
-    )
-    _show_optimization(result, output, arguments, console)
+    if not arguments.files and not any(name in arguments for name in NEED_AN_INPUT):
+        return _find_hot_files(command, arguments, console)
+    binary, output = arguments.binary(), arguments.required_path("o", "the file to write")
+    begin_job(Job.TRAIN, arguments, console, with_o=not is_package(binary))
+    options, saved = _optimize_options(arguments), arguments.path("save-profile")
+    result: Result
+    if is_package(binary):
+        result = _optimize_package(arguments, console, options, command=command, save_profile=saved)
+        output = Path(result.output)
+    else:
+        result = bolt_py.train_and_optimize(
+            binary, command, output, options, save_profile=saved, progress=console.progress
+        )
+    _show_result(result, output, arguments, console)
     measured = None
     if arguments.switch("measure"):
-        measured = bolt_py.measure(binary, output, arguments.command, progress=console.progress)
+        measured = bolt_py.measure(binary, output, command, progress=console.progress)
         console.warn(measured.warnings)
         console.show(summaries.describe_measurement(measured))
-    write_stats(arguments, result, measured=measured)
+    write_stats(arguments, result, no_gain=explain_no_gain(result), measured=measured)
+
+
+def _optimize_package(
+    arguments: Arguments, console: Console, options: bolt_py.OptimizeOptions, **source: Any
+) -> bolt_py.ApplicationResult:
+    package, output = arguments.binary(), Path(arguments.text("o"))
+    if arguments.text("o").endswith("/") and not package.is_dir():
+        output /= package.name
+    for path in arguments.paths("stats-json"):
+        if any(path.resolve().is_relative_to(other.resolve()) for other in (package, output)):
+            raise OutputError(f"{path}: it lies in the input or the output; choose another place")
+    return bolt_py.optimize_application(
+        package, output, options, progress=console.progress, **source
+    )
+
+
+def _find_hot_files(command: list[str], arguments: Arguments, console: Console) -> None:
+    begin_job(Job.WATCH, arguments, console)
+    result = bolt_py.find_hot_files(command, progress=console.progress)
+    write_stats(arguments, result)
+    console.warn(result.warnings)
+    console.show(describe_hot_files(result, console.verbose))
 
 
 def _instrument(arguments: Arguments, console: Console) -> None:
     binary, output = arguments.binary(), arguments.required_path("o", "the file to write")
+    if is_package(binary):
+        raise UsageError(f"-instrument takes one file; for {binary}, give a command: -- COMMAND...")
     begin_job(Job.INSTRUMENT, arguments, console)
     options = bolt_py.InstrumentOptions(
         counter_file=arguments.path("instrumentation-file")
@@ -155,18 +195,29 @@ def _optimize_options(arguments: Arguments) -> bolt_py.OptimizeOptions:
     )
 
 
-def _show_optimization(
-    result: bolt_py.OptimizeResult, output: Path, arguments: Arguments, console: Console
-) -> None:
+def _show_result(result: Result, output: Path, arguments: Arguments, console: Console) -> None:
     console.warn(result.warnings)
-    described = [(function, function.graph) for function in result.functions if function.graph]
-    if "print-only" in arguments and not described:
+    if isinstance(result, bolt_py.OptimizeResult):
+        parts = {"": result}
+        summary = summaries.describe_optimization(result, output, console.verbose)
+    else:
+        parts = {file.name: file.result for file in result.files if file.result}
+        summary = describe_application(result, console.verbose)
+    has_graph = any(function.graph for part in parts.values() for function in part.functions)
+    if "print-only" in arguments and not has_graph:
         console.warn(["-print-only needs -print-cfg or -dump-dot-all, and a function that moved"])
-    for function, graph in described:
-        if arguments.switch("print-cfg"):
-            console.show(graphs.describe_graph(function, graph))
-        if arguments.switch("dump-dot-all"):
-            graphs.write_dot(function, graph)
+    for name, part in parts.items():
+        if name and (arguments.switch("print-cfg") or arguments.switch("dyno-stats")):
+            console.show([f"{name}:"])
+        _show_details(part, arguments, console)
+    console.summarize(summary)
+
+
+def _show_details(result: bolt_py.OptimizeResult, arguments: Arguments, console: Console) -> None:
+    for function in result.functions:
+        if function.graph and arguments.switch("print-cfg"):
+            console.show(graphs.describe_graph(function, function.graph))
+        if function.graph and arguments.switch("dump-dot-all"):
+            graphs.write_dot(function, function.graph)
     if arguments.switch("dyno-stats"):
         console.show(summaries.describe_dyno_stats(result))
-    console.summarize(summaries.describe_optimization(result, output, console.verbose))

@@ -61,11 +61,12 @@ def run_command(
         console.close()
 
 
-def begin_job(job: Job, arguments: Arguments, console: Console) -> None:
+def begin_job(job: Job, arguments: Arguments, console: Console, with_o: bool = True) -> None:
     """Check the outputs before the long work, and name the flags that this job does not use."""
     unused = arguments.without_effect(job)
+    unchecked = unused if with_o else [*unused, "-o"]
     outputs = [
-        p for name in OUTPUT_FLAGS if f"-{name}" not in unused and (p := arguments.path(name))
+        p for name in OUTPUT_FLAGS if f"-{name}" not in unchecked and (p := arguments.path(name))
     ]
     inputs = [path for name in INPUT_FLAGS for path in arguments.paths(name)]
     check_outputs(outputs, arguments.files + inputs)

@@ -28,7 +28,7 @@ class Console:
         if self.quiet:
             return
         if self._is_terminal:
-            self._bar.update(phase, done, total)
+            self._bar.update(printable(phase), done, total)
         shows_lines = self.verbose or not self._is_terminal
         if shows_lines and (line := self._log.update(phase, done, total, self.verbose)):
             self._write(sys.stderr, f"{self.program}: {line}")

@@ -13,8 +13,9 @@ class Job(enum.Flag):
     AGGREGATE = enum.auto()
     CHECK = enum.auto()
     MERGE = enum.auto()
+    WATCH = enum.auto()
     LAYOUT = OPTIMIZE | TRAIN
-    ALL = LAYOUT | INSTRUMENT | AGGREGATE | CHECK | MERGE
+    ALL = LAYOUT | INSTRUMENT | AGGREGATE | CHECK | MERGE | WATCH
 
 
 class Flag(NamedTuple):
@@ -44,9 +45,17 @@ BOOLEAN = _choices(_OFF, _ON)
 _LEVEL = _choices(_OFF, f"{_ON} 2 3")
 
 FLAGS = (
-    Flag("o=FILE", Job.ALL & ~Job.CHECK, "The output"),
-    Flag("data b=FILE", Job.OPTIMIZE, "The profile: fdata, a counter file or perf.data"),
-    Flag("save-profile=FILE", Job.TRAIN, "Keep the training run's profile, as fdata"),
+    Flag("o=FILE", Job.ALL & ~(Job.CHECK | Job.WATCH), "The output"),
+    Flag(
+        "data b=FILE",
+        Job.OPTIMIZE,
+        "The profile: fdata, a counter file, perf.data, or a tree's saved one",
+    ),
+    Flag(
+        "save-profile=FILE",
+        Job.TRAIN,
+        "Keep the training run's profile: fdata, or a ZIP file of fdata for a tree or a wheel",
+    ),
     Flag("measure", Job.TRAIN, "Then time the command on the input and on the output"),
     Flag(
         "reorder-blocks=ORDER",
@@ -106,9 +115,13 @@ FLAGS = (
     Flag("w=FILE", Job.AGGREGATE, "Write the profile here too: fdata, where LLVM writes YAML"),
     Flag("pid=N", Job.AGGREGATE, "Use only this process's samples"),
     Flag("max-samples=N", Job.AGGREGATE, "Use only the first N samples"),
-    Flag("check=FILE", Job.CHECK, "Verify this optimized file against the input"),
-    Flag("thread-count=N", Job.ALL & ~Job.MERGE, "Worker processes. Default: one a processor"),
-    Flag("no-threads", Job.ALL & ~Job.MERGE, "The same as `-thread-count=1`"),
+    Flag("check=FILE", Job.CHECK, "Verify this output against the input"),
+    Flag(
+        "thread-count=N",
+        Job.ALL & ~(Job.MERGE | Job.WATCH),
+        "Worker processes. Default: one a processor",
+    ),
+    Flag("no-threads", Job.ALL & ~(Job.MERGE | Job.WATCH), "The same as `-thread-count=1`"),
     Flag("stats-json=FILE", Job.ALL, "Write the result as JSON"),
     Flag("q quiet", Job.ALL, "Print only warnings, errors and what a flag asks for"),
     Flag("v verbose", Job.ALL, "Also list every phase, and every function left alone", _LEVEL),

@@ -36,6 +36,7 @@ class Bar:
 
 def _start_bar(phase: str) -> "Progress":
     from rich.console import Console
+    from rich.markup import escape
     from rich.progress import Progress
 
     bar = Progress(
@@ -45,7 +46,7 @@ def _start_bar(phase: str) -> "Progress":
         redirect_stdout=False,
         redirect_stderr=False,
     )
-    bar.add_task(phase)
+    bar.add_task(escape(phase))
     bar.start()
     return bar
 

@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bolt_py.elf.demangle import demangle
-from bolt_py.results import AggregateResult, FunctionResult, InstrumentResult, OptimizeResult
+from bolt_py.report import advice
+from bolt_py.results import (
+    AggregateResult,
+    ApplicationResult,
+    FunctionResult,
+    InstrumentResult,
+    OptimizeResult,
+)
 
 if TYPE_CHECKING:
     from bolt_py.application.speedup import MeasureResult
@@ -31,61 +38,73 @@ def count(number: int, noun: str) -> str:
 
 def describe_aggregation(result: AggregateResult, output: Path) -> Iterator[str]:
     if result.samples:
-        yield _row("samples", f"{result.samples:,}; {result.ignored:,} ignored (other processes)")
+        yield row("samples", f"{result.samples:,}; {result.ignored:,} ignored (other processes)")
     if result.entries:
-        yield _row("branch entries", f"{result.entries:,}")
+        yield row("branch entries", f"{result.entries:,}")
     if result.traces and result.has_branches:
-        yield _row(
+        yield row(
             "traces",
             f"{result.traces:,}; {_part(result.mismatching, result.traces)} mismatching, "
             f"{_part(result.out_of_range, result.traces)} out of range",
         )
     if not result.has_branches:
-        yield _row("out of range", count(result.out_of_range, "sample"))
-        yield _row("branch stacks", "none used (no_lbr), so branch counts will be estimates")
+        yield row("out of range", count(result.out_of_range, "sample"))
+        yield row("branch stacks", "none used (no_lbr), so branch counts will be estimates")
     if result.wrapped_share is not None:
-        yield _row("wrapped offsets", f"{result.wrapped_share:.1%} of the counts")
-        yield _row("", "offsets such as 65516 are code on line 0 or above its function; no harm")
+        yield row("wrapped offsets", f"{result.wrapped_share:.1%} of the counts")
+        yield row("", "offsets such as 65516 are code on line 0 or above its function; no harm")
     unit = "record" if result.wrapped_share is None else "function"
-    yield _row("wrote", f"{output}, {count(result.records, unit)}")
+    yield row("wrote", f"{output}, {count(result.records, unit)}")
 
 
 def describe_instrumentation(
     result: InstrumentResult, output: Path, append_pid: bool, verbose: bool
 ) -> Iterator[str]:
     functions, counters = count(result.functions, "function"), count(result.counters, "counter")
-    yield _row("instrumented", f"{functions}, with {counters}")
+    yield row("instrumented", f"{functions}, with {counters}")
     if left := result.left_alone:
         uncounted = f", {result.uncounted_share:.1%} of the code" * (result.uncounted_share > 0)
-        yield _row("left alone", count(len(left), "function") + uncounted)
+        yield row("left alone", count(len(left), "function") + uncounted)
         reasons = Counter(re.sub(r" \(.*", "", function.reason) for function in left)
         if verbose:
             yield from (f"  {_name(function)}: {function.reason}" for function in left)
         else:
             yield from (f"  {n:>6,}  {reason}" for reason, n in reasons.most_common(MAX_LISTED))
     if result.checked:
-        yield _row("verified", count(result.checked.instructions, "instruction"))
+        yield row("verified", count(result.checked.instructions, "instruction"))
     counter_file = result.counter_file + ".<pid>.fdata" * append_pid
-    yield _row("wrote", f"{output}, which counts in {counter_file}")
+    yield row("wrote", f"{output}, which counts in {counter_file}")
 
 
 def describe_optimization(result: OptimizeResult, output: Path, verbose: bool) -> Iterator[str]:
     estimated = " (estimated)" * result.estimated
     before, after = result.footprint_before, result.footprint_after
-    yield _row(
+    yield row(
         "moved",
         f"{count(result.functions_moved, 'function')}, {result.bytes_moved:,} bytes, "
-        f"{result.coverage:.1%} of the profile",
+        f"{advice.describe_coverage(result)}",
     )
+    if uncounted := advice.describe_uncounted(result):
+        yield row("not counted", uncounted)
     if result.calls_inlined:
-        yield _row("inlined", count(result.calls_inlined, "call site"))
-    yield _row("taken branches", _change(result.before.taken, result.after.taken) + estimated)
-    yield _row("hot pages", _change(before.pages, after.pages) + estimated)
+        yield row("inlined", count(result.calls_inlined, "call site"))
+    yield row("taken branches", _change(result.before.taken, result.after.taken) + estimated)
+    yield row("hot pages", _change(before.pages, after.pages) + estimated)
     yield from _left_alone(result.functions, verbose)
-    yield _row("verified", count(result.checked.instructions, "instruction"))
+    yield row("verified", count(result.checked.instructions, "instruction"))
+    yield from describe_outlook(result, "with its counters, the file")
     growth = result.output_size / result.input_size - 1
     stripped = f"; stripped, {result.stripped_growth:+.1%}" * (result.stripped_growth != 0)
-    yield _row("wrote", f"{output}, {result.output_size:,} bytes ({growth:+.1%}{stripped})")
+    yield row("wrote", f"{output}, {result.output_size:,} bytes ({growth:+.1%}{stripped})")
+
+
+def describe_outlook(result: OptimizeResult | ApplicationResult, subject: str) -> Iterator[str]:
+    if result.time:
+        yield row("share of time", advice.describe_time(result.time, subject))
+        for share, name in advice.describe_rivals(result.time):
+            yield f"  {advice.percent(share):>10}  {name}"
+    for reason in advice.explain_no_gain(result):
+        yield row("expect", f"little or no gain: {reason}")
 
 
 def describe_dyno_stats(result: OptimizeResult) -> Iterator[str]:
@@ -99,15 +118,15 @@ def describe_dyno_stats(result: OptimizeResult) -> Iterator[str]:
 
 def describe_measurement(result: "MeasureResult") -> Iterator[str]:
     times = f"{result.seconds_before:.3f} s -> {result.seconds_after:.3f} s"
-    yield _row("CPU time", f"{times}, medians of {result.pairs} runs each")
-    yield _row("behaviour", "same exit status" + " and output" * result.output_compared)
+    yield row("CPU time", f"{times}, medians of {result.pairs} runs each")
+    yield row("behaviour", "same exit status" + " and output" * result.output_compared)
     figures = f"{result.speedup:.3f} (95% interval {result.low:.3f} to {result.high:.3f})"
     if result.low > 1:
-        yield _row("speedup", figures)
+        yield row("speedup", figures)
     elif result.high < 1:
-        yield _row("speedup", f"none, the output is slower: {figures}")
+        yield row("speedup", f"none, the output is slower: {figures}")
     else:
-        yield _row("speedup", f"none that stands out from the noise: {figures}")
+        yield row("speedup", f"none that stands out from the noise: {figures}")
 
 
 def _left_alone(functions: Sequence[FunctionResult], verbose: bool) -> Iterator[str]:
@@ -122,7 +141,7 @@ def _left_alone(functions: Sequence[FunctionResult], verbose: bool) -> Iterator[
     share = sum(function.share for function in left)
     with_data = sum(function.reason.startswith(DATA_IN_CODE) for function in left)
     text = f"{count(len(left), 'function')}, {share:.1%} of the profile"
-    yield _row("left alone", text + f"; {with_data:,} with data inside the code" * (with_data > 0))
+    yield row("left alone", text + f"; {with_data:,} with data inside the code" * (with_data > 0))
     for function in left if verbose else [f for f in left[:MAX_LISTED] if f.share >= LISTED_SHARE]:
         yield f"  {function.share:>6.1%}  {_name(function)}: {function.reason}"
 
@@ -132,7 +151,7 @@ def _name(function: FunctionResult) -> str:
     return name[:MAX_NAME] + "..." * (len(name) > MAX_NAME)
 
 
-def _row(label: str, text: str) -> str:
+def row(label: str, text: str) -> str:
     return f"{label:17}{text}"
 
 

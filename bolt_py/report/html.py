@@ -15,6 +15,7 @@ from bolt_py.optimizer.budget import NEGLIGIBLE
 from bolt_py.optimizer.fitness import LAID_OUT
 from bolt_py.optimizer.rewrite import CACHE_LINE
 from bolt_py.profile.counts import STALE
+from bolt_py.report.advice import describe_coverage, describe_uncounted
 from bolt_py.report.statistics import Heat, heat_by_unit
 from bolt_py.results import FunctionResult, OptimizeResult
 
@@ -43,14 +44,15 @@ def render_report(name: str, result: OptimizeResult, heat: Heat) -> bytes:
     growth = result.output_size / result.input_size - 1
     summary = (
         f"{result.functions_moved:,} functions ({result.bytes_moved:,} bytes) moved, covering "
-        f"{result.coverage:.1%} of the profile. File size {growth:+.1%}. "
+        f"{describe_coverage(result)}. File size {growth:+.1%}. "
         f"{result.checked.instructions:,} instructions verified."
     )
     if result.estimated:
         summary += " All counts are estimates, inferred from timer samples."
+    if uncounted := describe_uncounted(result):
+        summary += f" Not counted: {uncounted}."
     before, after = result.footprint_before, result.footprint_after
-    page = Template(resources.files(__package__).joinpath("page.html").read_text()).substitute(
-        title=escape(name),
+    main = _template("file.html").substitute(
         summary=summary,
         warnings="".join(f'<p class="warning">{escape(text)}</p>' for text in result.warnings),
         cards=_card("Taken branches", result.before.taken, result.after.taken)
@@ -61,7 +63,16 @@ def render_report(name: str, result: OptimizeResult, heat: Heat) -> bytes:
         left_alone=_left_alone_table(result.functions),
         hottest=_table("hottest", result.functions, MAX_HOTTEST, ("What happened",), _outcome_cell),
     )
+    return fill_page(name, main)
+
+
+def fill_page(title: str, main: str) -> bytes:
+    page = _template("page.html").substitute(title=escape(title), main=main)
     return page.encode(errors="replace")
+
+
+def _template(name: str) -> Template:
+    return Template(resources.files(__package__).joinpath(name).read_text())
 
 
 def _card(title: str, before: int, after: int) -> str:

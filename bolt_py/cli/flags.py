@@ -85,7 +85,11 @@ FLAGS = (
     Flag("skip-funcs-file=FILE", Job.LAYOUT | Job.INSTRUMENT, "The same, one pattern a line"),
     Flag("funcs=PATTERNS", Job.LAYOUT | Job.INSTRUMENT, "Leave all other functions alone"),
     Flag("funcs-file=FILE", Job.LAYOUT | Job.INSTRUMENT, "The same, one pattern a line"),
-    Flag("ignore-build-id", Job.OPTIMIZE | Job.AGGREGATE, "Use a profile of another build"),
+    Flag(
+        "ignore-build-id",
+        Job.OPTIMIZE | Job.AGGREGATE | Job.MERGE,
+        "Use a profile of another build",
+    ),
     Flag("report=FILE", Job.LAYOUT, "Write an HTML report"),
     Flag("dyno-stats", Job.LAYOUT, "Print executed instructions and branches, before and after"),
     Flag("print-cfg", Job.LAYOUT, "Print each moved function's blocks, counts and new order"),
@@ -115,6 +119,8 @@ FLAGS = (
     Flag("w=FILE", Job.AGGREGATE, "Write the profile here too: fdata, where LLVM writes YAML"),
     Flag("pid=N", Job.AGGREGATE, "Use only this process's samples"),
     Flag("max-samples=N", Job.AGGREGATE, "Use only the first N samples"),
+    Flag("weighted-input=W,FILE", Job.MERGE, "An input whose counts are multiplied by `W`"),
+    Flag("reset", Job.MERGE, "Then let the counter files start from zero, while programs run"),
     Flag("check=FILE", Job.CHECK, "Verify this output against the input"),
     Flag(
         "thread-count=N",

@@ -50,6 +50,7 @@ __all__ = [
     "MergeResult",
     "OptimizeOptions",
     "OptimizeResult",
+    "OriginalPlace",
     "OutputError",
     "TimeResult",
     "TrainingError",
@@ -64,6 +65,7 @@ __all__ = [
     "optimize",
     "optimize_application",
     "train_and_optimize",
+    "translate",
 ]
 
 _LAZY = {
@@ -72,6 +74,7 @@ _LAZY = {
     "find_hot_files": "application.hot_files",
     "aggregate": "conversion",
     "merge": "merging",
+    **dict.fromkeys(["OriginalPlace", "translate"], "lookup"),
     **dict.fromkeys(["MeasureResult", "measure"], "application.speedup"),
     "train_and_optimize": "application.train",
 }
@@ -82,6 +85,7 @@ if TYPE_CHECKING:
     from bolt_py.application.speedup import MeasureResult, measure
     from bolt_py.application.train import train_and_optimize
     from bolt_py.conversion import aggregate
+    from bolt_py.lookup import OriginalPlace, translate
     from bolt_py.merging import merge
     from bolt_py.pipeline import instrument, optimize
 else:

@@ -145,7 +145,7 @@ def test_failed_training_writes_nothing(tree, script, message):
     assert message in train(command=["sh", "-c", script, "{}/bin/app"], status=5).stderr
 
 
-@pytest.mark.parametrize("stage", ["Finding", "lib/libplugin.so", "Training", "Verifying"])
+@pytest.mark.parametrize("stage", ["Finding", "lib/libplugin.so", "Training", "Optimizing"])
 def test_an_interrupt_at_any_stage_leaves_nothing(tree, stage):
     def interrupt(phase, *_):
         if stage in phase:

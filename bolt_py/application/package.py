@@ -12,6 +12,7 @@ from bolt_py.application.usage import Usage
 from bolt_py.elf import constants as c
 
 HEAD_SIZE = 18  # The identification and the type.
+DEBUG_SUFFIX = ".debug"  # Of the separate debug file that an output may have beside it.
 Replace = Callable[[str, Path], None]
 """Gives the file of that name, in the copy, the content of another."""
 
@@ -53,8 +54,10 @@ class Package(ABC):
         return self.files[name]
 
 
-def is_loadable(head: bytes) -> bool:
+def is_loadable(name: str, head: bytes) -> bool:
     """Whether a file that starts so is a program or a shared library."""
+    if name.endswith(DEBUG_SUFFIX):
+        return False
     kind = int.from_bytes(head[HEAD_SIZE - 2 : HEAD_SIZE], "little")
     return head.startswith(b"\x7fELF") and kind in (c.ET_EXEC, c.ET_DYN)
 

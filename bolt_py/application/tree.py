@@ -11,6 +11,7 @@ from pathlib import Path
 
 from bolt_py.application.launch import Launch
 from bolt_py.application.package import (
+    DEBUG_SUFFIX,
     HEAD_SIZE,
     Package,
     Replace,
@@ -40,7 +41,7 @@ class Tree(Package):
         self._used: set[str] = set()
         for name, *_ in self._names.values():
             with open_input(path / name) as file:
-                if is_loadable(file.read(HEAD_SIZE)):
+                if is_loadable(name, file.read(HEAD_SIZE)):
                     self.files[name] = path / name
 
     def observe(self, launch: Launch) -> Usage:
@@ -95,6 +96,8 @@ class Tree(Package):
         def replace(name: str, content: Path) -> None:
             with _writing(output):
                 self._replace(staged, name, content)
+                if (debug_file := Path(f"{content}{DEBUG_SUFFIX}")).exists():
+                    _add_file(staged / f"{name}{DEBUG_SUFFIX}", debug_file)
             self._used.add(name)
 
         with scratch_directory(real.parent) as staged:
@@ -201,6 +204,15 @@ def _copy_attributes(source: Path, copy: Path, status: os.stat_result) -> None:
         lent |= stat.S_ISGID * (made.st_gid != status.st_gid)
         if made.st_mode & lent:
             copy.chmod(stat.S_IMODE(made.st_mode) & ~lent)
+
+
+def _add_file(path: Path, content: Path) -> None:
+    """What had the name may be a link to the input, and its directory may be read-only."""
+    mode = stat.S_IMODE(path.parent.stat().st_mode)
+    path.parent.chmod(mode | stat.S_IWUSR)
+    path.unlink(missing_ok=True)
+    shutil.copyfile(content, path)
+    path.parent.chmod(mode)
 
 
 def _search_paths(path: Path) -> list[str]:

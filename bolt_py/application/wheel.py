@@ -18,7 +18,14 @@ from zipfile import ZipFile, ZipInfo
 
 from bolt_py.application.archive import CHUNK_BYTES, open_archive, read_member
 from bolt_py.application.launch import Launch
-from bolt_py.application.package import Package, Replace, Substitute, is_loadable, search_first
+from bolt_py.application.package import (
+    DEBUG_SUFFIX,
+    Package,
+    Replace,
+    Substitute,
+    is_loadable,
+    search_first,
+)
 from bolt_py.application.usage import Usage, observe
 from bolt_py.application.words import redirect
 from bolt_py.elf.binary import read_binary
@@ -47,7 +54,7 @@ class Wheel(Package):
             self._record = records[0]
             for index, member in enumerate(archive.infolist()):
                 chunks = read_member(archive, member)
-                if is_loadable(first := next(chunks, b"")):
+                if is_loadable(member.filename, first := next(chunks, b"")):
                     file = scratch / str(index) / PurePosixPath(member.filename).name
                     _unpack(chain([first], chunks), file)
                     self.files[member.filename] = file
@@ -129,6 +136,11 @@ class Wheel(Package):
                         [record] if is_record else _content(archive, member, replaced)
                     )
         self.warnings += [f"{name} no longer fits; sign the output" for name in self._signatures]
+        self.warnings += [
+            f"{name}: its new debug file is dropped, since a wheel keeps its members"
+            for name, file in replaced.items()
+            if Path(f"{file}{DEBUG_SUFFIX}").exists()
+        ]
 
     def _make_record(self, archive: ZipFile, replaced: Mapping[str, Path]) -> bytes:
         text = io.StringIO()

@@ -13,6 +13,7 @@ from bolt_py.cli.console import Console
 from bolt_py.cli.flags import Job
 from bolt_py.cli.perf2bolt import run_aggregation
 from bolt_py.cli.stats_json import write_stats
+from bolt_py.cli.translate import run_translation
 from bolt_py.errors import OutputError
 from bolt_py.options import is_package
 from bolt_py.report.advice import explain_no_gain
@@ -29,6 +30,7 @@ Examples:
   bolt app -data app.fdata -o app.bolt      optimize with fdata, a counter file or perf.data
   bolt app -instrument -instrumentation-file=app.counts -o app.inst
   bolt app -check app.bolt                  verify an output against its input
+  bolt app.bolt -translate ADDRESS...       find them in the original; or pipe in a crash log
 
 Makes an x86-64 Linux program, library or application faster by laying out its code anew.
 
@@ -60,6 +62,7 @@ def _run(arguments: Arguments, console: Console) -> None:
         ("-instrument", _instrument, arguments.switch("instrument")),
         ("-aggregate-only", run_aggregation, aggregates),
         ("-check", _check, "check" in arguments),
+        ("-translate", run_translation, arguments.switch("translate")),
         ("a command after --", _train, arguments.command is not None),
     ]
     chosen = {name: job for name, job, is_asked in jobs if is_asked}

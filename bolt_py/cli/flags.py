@@ -14,8 +14,10 @@ class Job(enum.Flag):
     CHECK = enum.auto()
     MERGE = enum.auto()
     WATCH = enum.auto()
+    TRANSLATE = enum.auto()
     LAYOUT = OPTIMIZE | TRAIN
-    ALL = LAYOUT | INSTRUMENT | AGGREGATE | CHECK | MERGE | WATCH
+    ON_CODE = LAYOUT | INSTRUMENT | AGGREGATE | CHECK
+    ALL = ON_CODE | MERGE | WATCH | TRANSLATE
 
 
 class Flag(NamedTuple):
@@ -45,7 +47,7 @@ BOOLEAN = _choices(_OFF, _ON)
 _LEVEL = _choices(_OFF, f"{_ON} 2 3")
 
 FLAGS = (
-    Flag("o=FILE", Job.ALL & ~(Job.CHECK | Job.WATCH), "The output"),
+    Flag("o=FILE", Job.ON_CODE & ~Job.CHECK | Job.MERGE, "The output"),
     Flag(
         "data b=FILE",
         Job.OPTIMIZE,
@@ -123,12 +125,14 @@ FLAGS = (
     Flag("reset", Job.MERGE, "Then let the counter files start from zero, while programs run"),
     Flag("check=FILE", Job.CHECK, "Verify this output against the input"),
     Flag(
-        "thread-count=N",
-        Job.ALL & ~(Job.MERGE | Job.WATCH),
-        "Worker processes. Default: one a processor",
+        "translate",
+        Job.TRANSLATE,
+        "Print where the original has the addresses that follow, or those of a "
+        "[crash log](debugging.md#addresses-from-crash-logs) on stdin",
     ),
-    Flag("no-threads", Job.ALL & ~(Job.MERGE | Job.WATCH), "The same as `-thread-count=1`"),
-    Flag("stats-json=FILE", Job.ALL, "Write the result as JSON"),
+    Flag("thread-count=N", Job.ON_CODE, "Worker processes. Default: one a processor"),
+    Flag("no-threads", Job.ON_CODE, "The same as `-thread-count=1`"),
+    Flag("stats-json=FILE", Job.ALL & ~Job.TRANSLATE, "Write the result as JSON"),
     Flag("q quiet", Job.ALL, "Print only warnings, errors and what a flag asks for"),
     Flag("v verbose", Job.ALL, "Also list every phase, and every function left alone", _LEVEL),
     Flag("help h", Job.ALL, "Print a short help"),

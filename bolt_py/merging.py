@@ -63,7 +63,7 @@ def merge(
 def _group_by_weight(paths: list[Path], weights: Sequence[float] | None) -> dict[float, list[Path]]:
     if weights is not None and len(weights) != len(paths):
         raise BadInputError(f"{len(paths)} profiles need as many weights, not {len(weights)}")
-    groups = defaultdict(list)
+    groups: dict[float, list[Path]] = defaultdict(list)
     for path, weight in zip(paths, weights or [1] * len(paths)):
         if not 0 <= weight < math.inf:
             raise BadInputError(f"{path}: a weight is a number of 0 or more, not {weight}")

@@ -1,0 +1,1 @@
+"""Carrying a profile over from the build that it was taken on to a later one."""

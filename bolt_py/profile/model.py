@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bolt_py.arrays import Ints
 from bolt_py.errors import BadInputError
+
+if TYPE_CHECKING:
+    from bolt_py.origin.new_code import NewCode
 
 MAX_COUNT = 2**63 - 1  # Every count, sums included, fits an int64.
 EXTERNAL = -1  # In place of an address outside the binary.
@@ -84,6 +88,7 @@ class Target:
     segments: tuple[tuple[int, int, int], ...]  # (p_offset, p_vaddr, p_filesz), executable only.
     read: Callable[[int, int], bytes] | None = None  # Its code, by address and size.
     relatives: frozenset[bytes] = frozenset()  # Build ids that are read in a pass of their own.
+    new_code: "NewCode | None" = None  # If it is an optimized file.
 
 
 def no_rows(columns: int) -> Ints:

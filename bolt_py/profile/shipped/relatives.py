@@ -47,7 +47,7 @@ class Family:
         parts, errors = [], []
         for target, code in relatives:
             try:
-                recording = read(path, replace(target, relatives=ids - {b""}))
+                recording = read(path, replace(target, relatives=ids - {b""}, new_code=code))
                 parts.append(self._translate(recording, code))
             except BadInputError as error:
                 errors.append(error)

@@ -56,13 +56,29 @@ def translate_recording(recording: Recording, code: NewCode, original: Binary) -
     )
 
 
+def original_branches(code: NewCode, original: Binary, branches: Ints, pieces: Ints) -> Ints:
+    """The branches that the input takes in place of each of `branches` (rows of source and target)
+    and then of each run through the end of one of `pieces`.
+
+    Returns rows of the index of what it stands for, source and target, in the order of execution.
+    """
+    indices = np.arange(len(branches) + len(pieces))
+    as_counts = np.column_stack([indices, np.zeros_like(indices)])  # Which the replay passes on.
+    replay = _Replay(code, original)
+    replay.add_branches(np.column_stack([branches, as_counts[: len(branches)]]))
+    ends = Exits(pieces, code.olds[pieces], code.ends[pieces], as_counts[len(branches) :])
+    replay.leave_pieces(ends)
+    rows = np.concatenate(replay.taken)[:, [2, 0, 1]]
+    return rows[np.argsort(rows[:, 0], kind="stable")]
+
+
 class _Replay:
     """Collects what the input would have executed."""
 
     def __init__(self, code: NewCode, original: Binary) -> None:
         self._code = code
         self._original = original
-        self._branches = [no_rows(4)]
+        self.taken = [no_rows(4)]
         self._arrivals = [no_rows(3)]  # Target, source and count of branches that begin a trace.
         self._runs = [no_rows(3)]  # From one address straight on to another, and the count.
         self._old_traces = no_rows(4)
@@ -90,7 +106,7 @@ class _Replay:
             olds, lengths = code.olds[pieces], bounds - code.starts[pieces]
             self._runs.append(np.column_stack([olds, olds + lengths, weights])[is_copy])
         counted = np.column_stack([passes[left], np.zeros_like(left)])
-        self._leave_pieces(Exits(left, code.olds[left], code.ends[left], counted))
+        self.leave_pieces(Exits(left, code.olds[left], code.ends[left], counted))
 
     def _keep_traces(self, traces: Ints) -> None:
         """Those of old code stay. One that cannot have happened is made to run backwards."""
@@ -103,7 +119,7 @@ class _Replay:
         kept[is_wrong, 1] = kept[is_wrong, 2] + 1
         self._old_traces = kept
 
-    def _leave_pieces(self, exits: Exits) -> None:
+    def leave_pieces(self, exits: Exits) -> None:
         code, kinds = self._code, self._code.kinds[exits.piece]
         copies = exits.where(kinds == maps.COPY)
         self._follow(copies.source + code.sizes[copies.piece], copies)
@@ -175,7 +191,7 @@ class _Replay:
     def _note_branches(
         self, sources: Ints, targets: Ints, exits: Exits, goals: Ints, is_old: Bools
     ) -> None:
-        self._branches.append(np.column_stack([sources, targets, exits.counts]))
+        self.taken.append(np.column_stack([sources, targets, exits.counts]))
         has_trace = (targets == EXTERNAL) | (is_old & (targets == goals))
         self._arrivals.append(np.column_stack([targets, sources, exits.counts[:, 0]])[~has_trace])
 
@@ -193,7 +209,7 @@ class _Replay:
         return code.old_addresses(places), ~code.holds(places)
 
     def branches(self) -> Ints:
-        return sum_rows(self._branches, 2)
+        return sum_rows(self.taken, 2)
 
     def traces(self) -> Ints:
         """The runs, joined into traces that begin where branches arrive.

@@ -49,10 +49,13 @@ class Fdata(NamedTuple):
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines of a text profile, with any line ending turned into a newline."""
-    with (
-        open_input(path) as file,
-        io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape") as text,
-    ):
+    with open_input(path) as file:
+        yield from lines_in(file, path)
+
+
+def lines_in(file: BinaryIO, path: Path) -> Iterator[tuple[int, str]]:
+    """The same for a file that is already open."""
+    with io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape") as text:
         for number, line in enumerate(iter(partial(text.readline, MAX_LINE_LENGTH + 1), ""), 1):
             if len(line) > MAX_LINE_LENGTH:
                 raise BadInputError(

@@ -151,6 +151,12 @@ class OptimizeResult:
     """The number of call sites that now hold their callee's code."""
     stripped_growth: float = 0.0
     """The share by which the output is larger than the input, with both stripped."""
+    exact_share: float | None = None
+    """With `profiled_binary`, the share of the profile's counts in code that is the same."""
+    loose_share: float | None = None
+    """The share in code that is alike."""
+    lost_share: float | None = None
+    """The share in code that has no counterpart."""
     uncounted_share: float = 0.0
     """The share of the code's bytes that had no counters, and so is missing from the profile."""
     uncounted_time: float | None = None

@@ -98,7 +98,14 @@ def test_a_saved_profile_gives_the_same_tree(tree):
 
 
 def test_the_first_version_of_a_saved_profile_is_read(tree):
-    call("bolt", "install", "-data", ROOT / "tests/golden/tree-profile.zip", "-o=fast")
+    call(
+        "bolt",
+        "install",
+        "-data",
+        ROOT / "tests/golden/tree-profile.zip",
+        "-o=fast",
+        "-ignore-build-id",
+    )
     assert_optimized()
 
 

@@ -57,4 +57,4 @@ def _reading(where: Path | str, what: str) -> Iterator[None]:
     except DAMAGE as error:
         if isinstance(error, OSError) and error.strerror:
             raise BadInputError(f"{where}: cannot read: {error.strerror}") from error
-        raise BadInputError(f"{where}: not {what}: {error or 'it is cut short'}") from error
+        raise BadInputError(f"{where}: not {what}: {str(error) or 'it is cut short'}") from error

@@ -11,6 +11,7 @@ from bolt_py.application.stand_in import stand_in
 from bolt_py.application.usage import observe
 from bolt_py.arrays import find_range, ints
 from bolt_py.elf.binary import read_binary
+from bolt_py.elf.refusals import describe_unknown_code
 from bolt_py.errors import BadInputError, TrainingError
 from bolt_py.files import PathLike, check_outputs, open_output
 from bolt_py.merging import merge
@@ -53,9 +54,13 @@ def train_and_optimize(
             workers.report("Training", 0, 1)
             usage = observe(launch)
             workers.report("Training", 1, 1)
-        if usage.ending.status or not profile.stat().st_size:
-            what = str(usage.ending) if usage.ending.status else f"never ran {binary}"
-            raise training_failure(what, launch.warnings)
+        if usage.ending.status:
+            raise training_failure(str(usage.ending), launch.warnings)
+        if not profile.stat().st_size:
+            was_loaded = str(binary.resolve()) in usage.samples
+            what = f"never ran {'any code that can be counted in ' * was_loaded}{binary}"
+            unknown = describe_unknown_code(read_binary(binary))
+            raise training_failure(what, [*filter(None, [unknown]), *launch.warnings])
         if save_profile:  # First, so that a long training run outlives a later failure.
             merge([profile], save_profile)
         to_page = replace(options, report=options.report and page)

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator
 
-from bolt_py.cli.summaries import count, describe_outlook, row
+from bolt_py.cli.summaries import count, describe_match, describe_outlook, row
 from bolt_py.report.advice import describe_coverage, describe_uncounted, percent
 from bolt_py.results import ApplicationResult, OptimizeResult, TimeResult
 
@@ -49,6 +49,8 @@ def describe_hot_files(time: TimeResult, verbose: bool) -> Iterator[str]:
 
 
 def _describe_file(result: OptimizeResult) -> Iterator[str]:
+    if matched := describe_match(result):
+        yield f"matched {matched}"
     yield f"moved {count(result.functions_moved, 'function')}, {describe_coverage(result)}"
     changes = [f"size {result.output_size / result.input_size - 1:+.1%}"]
     if result.before.taken:

@@ -79,6 +79,8 @@ def describe_instrumentation(
 def describe_optimization(result: OptimizeResult, output: Path, verbose: bool) -> Iterator[str]:
     estimated = " (estimated)" * result.estimated
     before, after = result.footprint_before, result.footprint_after
+    if matched := describe_match(result):
+        yield row("matched", matched)
     yield row(
         "moved",
         f"{count(result.functions_moved, 'function')}, {result.bytes_moved:,} bytes, "
@@ -96,6 +98,13 @@ def describe_optimization(result: OptimizeResult, output: Path, verbose: bool) -
     growth = result.output_size / result.input_size - 1
     stripped = f"; stripped, {result.stripped_growth:+.1%}" * (result.stripped_growth != 0)
     yield row("wrote", f"{output}, {result.output_size:,} bytes ({growth:+.1%}{stripped})")
+
+
+def describe_match(result: OptimizeResult) -> str:
+    if result.lost_share is None:
+        return ""
+    found = f"{result.exact_share:.1%} of the profile exactly, {result.loose_share:.1%} loosely"
+    return f"{found}; {result.lost_share:.1%} lost"
 
 
 def describe_outlook(result: OptimizeResult | ApplicationResult, subject: str) -> Iterator[str]:

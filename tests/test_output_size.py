@@ -42,6 +42,7 @@ int main(int count, char **) {
     printf("%ld %d %p\n", sum, dlsym(RTLD_DEFAULT, "hot") == (void *)hot, dlsym(RTLD_DEFAULT, ""));
 }
 """
+LIBRARY = "KEEP long hot(long x) { return x * 77777; }"
 LINKS = {
     "bfd": ["-pie"],
     "bfd fixed": ["-no-pie", "-fno-pie", "-Wl,--emit-relocs"],
@@ -131,6 +132,18 @@ def test_dladdr_names_copies_and_linkers_see_no_change(built, link):
             run(tool(name), "-D", path) for path in (optimized.original, optimized.path)
         )
         assert before.stdout == after.stdout and not after.stderr
+
+
+def test_a_library_keeps_its_name_where_old_ldconfig_looks(tmp_path):
+    (tmp_path / "lib.cpp").write_text(SOURCE.partition("KEEP void show")[0] + LIBRARY)
+    library = build(tmp_path / "lib.cpp", tmp_path / "lib", "-shared", "-Wl,-soname,libhot.so")
+    (tmp_path / "profile").write_text("no_lbr\n1 hot 0 10000\n")
+    output = optimize(library, tmp_path / "profile").path.rename(tmp_path / "libhot.so")
+    binary = read_binary(output)
+    assert binary.section(".bolt.dynsym") and read_old_unwind(binary)
+    assert binary.section(".dynstr").offset == binary.dynamic[c.DT_STRTAB]
+    source = "long hot(long); int main(void) { return hot(3) != 3 * 77777; }"
+    run(build(source, tmp_path / "app", output, f"-Wl,-rpath,{tmp_path}"))
 
 
 def test_dladdr_of_musl(tmp_path):

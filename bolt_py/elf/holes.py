@@ -1,5 +1,6 @@
 """Cutting dead sections out of the old segments. Their addresses are left unmapped."""
 
+import re
 from dataclasses import replace
 from itertools import groupby
 
@@ -10,12 +11,13 @@ from bolt_py.elf.header_room import MOVABLE_SEGMENTS
 from bolt_py.elf.headers import Section, Segment
 
 MIN_SAVING = 1 << 14  # Less is not worth a program header and a mapping.
+NEEDS_GLIBC_2_31 = re.compile(rb"\0GLIBC_2\.(3[1-9]|[4-9]\d)")
 
 
 def find_holes(binary: Binary, dead: list[Section], kept_until: int) -> list[Span]:
     """Runs of dead sections, with the gaps around them, in segments that are only read."""
     least = MIN_SAVING + file_alignment(binary.loads)
-    holes = []
+    holes, kept_until = [], max(kept_until, _end_of_fixed_strings(binary))
     for load in binary.loads:
         if load.flags & c.PF_W or load.file_size != load.memory_size:
             continue
@@ -50,6 +52,14 @@ def cut_loads(loads: list[Segment], holes: list[Span]) -> list[Segment]:
 
 def is_cut(section: Section, holes: list[Span]) -> bool:
     return any(start < section.offset + section.size <= end for start, end in holes)
+
+
+def _end_of_fixed_strings(binary: Binary) -> int:
+    """Before glibc 2.31, ldconfig reads a library's name as if it were in the first segment."""
+    address, size = (binary.dynamic.get(tag, 0) for tag in (c.DT_STRTAB, c.DT_STRSZ))
+    if c.DT_SONAME not in binary.dynamic or NEEDS_GLIBC_2_31.search(binary.read(address, size)):
+        return 0
+    return binary.offset_of(address + size - 1) or 0
 
 
 def _is_claimed(binary: Binary, load: Segment, hole: Span, dead: list[Section]) -> bool:

@@ -19,6 +19,8 @@ def check_exports(subject: Subject) -> Ints:
     original, count = subject.original, len(subject.functions.dynamic_symbols.entries)
     if not count or not original.sections or c.DT_SYMTAB not in original.dynamic:
         return ints([])
+    if original.dynamic.keys() != subject.output.dynamic.keys():
+        raise subject.error("a dynamic entry was added or lost")
     changed, added = [_renumbered(subject)], {0}
     for tag, check in ((c.DT_GNU_HASH, _check_gnu_chain), (c.DT_HASH, _check_sysv_chains)):
         if original.dynamic.get(tag) != subject.output.dynamic.get(tag):
@@ -70,9 +72,7 @@ def _check_sysv_chains(subject: Subject, old: int, new: int, count: int) -> tupl
 def _renumbered(subject: Subject) -> Ints:
     """Strip renumbers sections. The loader asks only whether a symbol has one."""
     before = subject.functions.dynamic_symbols.entries["section"]
-    data = subject.output.read(
-        subject.output.dynamic.get(c.DT_SYMTAB, 0), len(before) * SYMBOL.itemsize
-    )
+    data = subject.output.read(subject.output.dynamic[c.DT_SYMTAB], len(before) * SYMBOL.itemsize)
     after = np.frombuffer(data, SYMBOL)["section"] if data else before
     ordinary = (np.minimum(before, after) > 0) & (np.maximum(before, after) < c.SHN_LORESERVE)
     rows = np.flatnonzero(ordinary & (before != after))

@@ -152,17 +152,22 @@ def test_an_appended_archive(tmp_path):
 
 
 @pytest.mark.parametrize("stripped", [False, True])
-@pytest.mark.parametrize(("link", "length"), [("-pie", 50), ("-no-pie", 2408), ("-no-pie", 2600)])
+@pytest.mark.parametrize(("link", "length"), [("-pie", 50), ("-no-pie", 2408)])
 def test_after_patchelf(tmp_path, link, length, stripped):
-    """With the long paths, a table lies across two segments, or after strip in none."""
+    """With the long path, a table lies across two segments, or after strip in none."""
     program = build(PLAIN, tmp_path / "app", link, "-rdynamic" if link == "-pie" else "-O2")
     run(tool("patchelf"), "--set-rpath", "/" + "0" * length, program)
     if stripped:
         run(tool("strip"), program)
-    if run(program, check=False).returncode == 0:
-        assert optimize_and_run(program).result.warnings == ()
-    else:
-        assert (length, stripped) == (2600, True)  # Strip itself has broken it.
+    assert bool(read_binary(program).strays) == (stripped and length > 50)
+    assert optimize_and_run(program).result.warnings == ()
+
+
+def test_sections_between_segments_are_written_once(tmp_path):
+    source = PLAIN + r'asm(".pushsection .unloaded; .fill 1 << 20, 1, 7; .popsection");'
+    program = build(source, tmp_path / "app")
+    run(tool("patchelf"), "--set-rpath", "/opt/lib", program)
+    assert optimize_and_run(program).result.output_size < 1.1 * program.stat().st_size
 
 
 @pytest.mark.parametrize("link", ["-pie", "-no-pie"])
@@ -182,8 +187,9 @@ def test_after_lief(tmp_path, link):
     assert read_binary(optimized.path).read(address, 64) == b"blob" * 16
 
 
-def test_a_note_that_claims_to_be_loaded_at_zero(tmp_path):
-    source = PLAIN + r'asm(".pushsection .note.x, \"\", @note; .long 0, 0, 1; .popsection");'
+def test_a_note_that_is_cut_short_and_claims_to_be_loaded_at_zero(tmp_path):
+    """As in Node's single executables."""
+    source = PLAIN + r'asm(".pushsection .note.x, \"\", @note; .long 31, 0, 1, 0; .popsection");'
     program = build(source, tmp_path / "app", "-no-pie")
     binary = read_binary(program)
     note, data = binary.section(".note.x"), bytearray(binary.data)

@@ -2,6 +2,8 @@
 
 import io
 import struct
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -166,20 +168,15 @@ class Binary:
 
     @cached_property
     def notes(self) -> list[Note]:
+        """A table ends at a note that is cut short, as postject and patchelf leave them."""
         places = [(s.offset, s.size, s.alignment) for s in self.sections if s.type == c.SHT_NOTE]
         if not self.sections:
             segments = [s for s in self.segments if s.type == c.PT_NOTE]
             places = [(s.offset, s.file_size, 4) for s in segments]  # mold mixes alignments.
-        notes = []
+        notes: list[Note] = []
         for offset, size, alignment in places:
-            reader, step = self._file_reader(offset, size), 8 if alignment == 8 else 4
-            while reader.left >= NOTE_HEADER.size:
-                owner_size, description_size, kind = reader.unpack(NOTE_HEADER, "a note")
-                owner = reader.take(owner_size, "a note's owner").rstrip(b"\0")
-                reader.skip(min(reader.left, (offset - reader.offset) % step), "padding")
-                start = reader.offset
-                notes.append(Note(owner, kind, start, reader.take(description_size, "a note")))
-                reader.offset = min(reader.end, offset + align_up(reader.offset - offset, step))
+            with suppress(BadInputError):
+                notes += _read_notes(self._file_reader(offset, size), 8 if alignment == 8 else 4)
         return notes
 
     @cached_property
@@ -193,6 +190,17 @@ class Binary:
 
     def _file_reader(self, offset: int, size: int) -> Reader:
         return Reader(str(self.path), self.data, offset, offset + size)
+
+
+def _read_notes(reader: Reader, step: int) -> Iterator[Note]:
+    offset = reader.offset
+    while reader.left >= NOTE_HEADER.size:
+        owner_size, description_size, kind = reader.unpack(NOTE_HEADER, "a note")
+        owner = reader.take(owner_size, "a note's owner").rstrip(b"\0")
+        reader.skip(min(reader.left, (offset - reader.offset) % step), "padding")
+        start = reader.offset
+        yield Note(owner, kind, start, reader.take(description_size, "a note"))
+        reader.offset = min(reader.end, offset + align_up(reader.offset - offset, step))
 
 
 def read_binary(path: Path) -> Binary:

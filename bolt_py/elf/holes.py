@@ -35,6 +35,20 @@ def find_holes(binary: Binary, dead: list[Section], kept_until: int) -> list[Spa
     return holes
 
 
+def find_unloaded_gaps(binary: Binary, kept_until: int) -> list[Span]:
+    """Editors add segments behind the sections that are not loaded, which get a new place."""
+    claims = [(s.offset, s.offset + s.file_size) for s in binary.segments if s.file_size]
+    claims += [(stray.offset, stray.offset + stray.size) for stray in binary.strays]
+    unloaded = [s.offset for s in binary.sections if s.file_size and not s.flags & c.SHF_ALLOC]
+    gaps = []
+    for load in binary.loads:
+        reached = max([kept_until, *(end for start, end in claims if start < load.offset)])
+        inside = [offset for offset in unloaded if reached <= offset < load.offset]
+        if inside and load.file_size:
+            gaps.append(Span(min(inside), load.offset))
+    return gaps
+
+
 def cut_loads(loads: list[Segment], holes: list[Span]) -> list[Segment]:
     """The parts of the segments that lie outside the holes, at their old offsets."""
     parts = []

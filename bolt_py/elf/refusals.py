@@ -38,7 +38,7 @@ def check_supported(binary: Binary) -> None:
         )
     if binary.section(".llvm_stackmaps"):
         raise UnsupportedError(f"{binary.path}: its runtime finds code through .llvm_stackmaps")
-    if not binary.code_areas:
+    if not binary.code_areas or not any(load.flags & c.PF_X for load in binary.loads):
         raise BadInputError(f"{binary.path}: it holds no code; is it a separate debug file?")
     for tag, form in FOREIGN_RELOCATIONS.items():
         if tag in binary.dynamic:

@@ -14,10 +14,10 @@ def stripped_size(binary: Binary) -> int:
     """Exact for the files of the usual linkers, but for a few bytes of section names."""
     if not binary.sections:
         return len(binary.data)
-    size, alignment = 0, file_alignment(binary.loads)
+    size = 0
     for load in binary.loads:
         if load.file_size:
-            size += (load.address - size) % alignment + load.file_size
+            size += (load.address - size) % file_alignment([load]) + load.file_size
     kept = [section for section in binary.sections if _survives(section)]
     for section in kept:
         if not section.flags & c.SHF_ALLOC:

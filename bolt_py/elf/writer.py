@@ -10,7 +10,7 @@ from bolt_py.elf.binary import NOTE_HEADER, Binary
 from bolt_py.elf.file_layout import Chunks, Layout, Span, lay_out_segments
 from bolt_py.elf.header_room import MOVABLE_TAGS, UNIT_ALIGNMENT, HeaderPlan, Where
 from bolt_py.elf.headers import FILE_HEADER, Section, Segment
-from bolt_py.elf.holes import cut_loads
+from bolt_py.elf.holes import cut_loads, find_unloaded_gaps
 from bolt_py.elf.interpreters import stored_bss
 from bolt_py.elf.program_headers import as_seen_from, make_table, pack_table
 from bolt_py.elf.section_table import add_names, place_old_section
@@ -148,8 +148,9 @@ class Writer:
             if offset - len(self.image) - len(self._new[0].data) <= MAX_PADDING_FOR_TABLE:
                 wanted[tables] = offset
         front, text = file.size, binary.code_areas[0]
+        unused = self._holes + find_unloaded_gaps(binary, self._plan.end)
         layout = lay_out_segments(
-            file, self.image, loads, self._holes, self._new, wanted, text, max_padding
+            file, self.image, loads, unused, self._new, wanted, text, max_padding
         )
         if layout.shifted(0) != front:
             raise UnsupportedError(

@@ -62,4 +62,4 @@ def fixed_growth(program: Program) -> int:
         headers = plan.headers.size + c.PAGE_SIZE if plan.headers.where is not Where.IN_PLACE else 0
         growth.append(sum(end - start for start, end in copied) + headers - saved)
     unwind = len(frame.data) + 8 * len(frame.fdes)
-    return max(0, max(growth) + unwind) + stored_bss(binary) + 2 * alignment + SECTION_BYTES
+    return max(0, max(growth) + unwind) + stored_bss(binary) + 2 * c.PAGE_SIZE + SECTION_BYTES

@@ -2,25 +2,31 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bolt_py.elf.binary import Binary, read_binary
 from bolt_py.elf.refusals import check_supported
 from bolt_py.errors import BadInputError
 from bolt_py.files import PathLike, as_paths, check_outputs, open_output
-from bolt_py.lift.program import read_program
+from bolt_py.lift.program import Program, read_program
 from bolt_py.lift.regions import UNBOUNDED
 from bolt_py.options import AggregateOptions
 from bolt_py.origin.image import as_original
 from bolt_py.origin.new_code import read_new_code
 from bolt_py.profile import sources
 from bolt_py.profile.addresses import AddressProfile, names_of, to_names, undescribed_warnings
+from bolt_py.profile.contexts.unwinder import ContextCounts
 from bolt_py.profile.execution import counted_execution, recorded_execution
 from bolt_py.profile.formats.counter_file import build_name, code_digest
 from bolt_py.profile.formats.fdata import write_fdata
 from bolt_py.profile.model import Recording
+from bolt_py.profile.perf.findings import HOW_TO_RECORD_CONTEXTS
 from bolt_py.profile.traces import Aggregation, aggregate_recording
 from bolt_py.results import AggregateResult
 from bolt_py.workers import Progress, Workers
+
+if TYPE_CHECKING:
+    from bolt_py.dwarf.sample_profile import SampleProfile
 
 MAX_MISMATCHING_SHARE = 0.1
 
@@ -33,25 +39,24 @@ def aggregate(
     *,
     progress: Progress | None = None,
 ) -> AggregateResult:
-    """Turn recordings of `binary` into fdata, or into a sample profile for the compiler."""
+    """Turn recordings of `binary` into fdata, or into a sample profile for a compiler."""
     options, paths = options or AggregateOptions(), as_paths(recordings)
     workers = Workers(options.thread_count, progress)
+    _check_options(options)
     check_outputs([Path(output)], [Path(binary), *paths])
     recorded = read_binary(Path(binary))
     elf = as_original(recorded)
     if elf is recorded:
         check_supported(elf)
-    kinds = {sources.kind_of(path, sources.Kind.PERF_DATA) for path in paths}
-    for_compiler = options.format == "llvm-sample"
-    if sources.Kind.COUNTERS in kinds and not for_compiler:
-        raise BadInputError(
-            "a counter file needs no conversion: bolt -data reads it, and merge-fdata makes fdata"
-        )
-    is_recorded = options.pre_aggregated or sources.Kind.PERF_DATA in kinds or not for_compiler
-    recording = (
-        sources.read_recordings(recorded, paths, options, workers) if is_recorded else Recording()
-    )
-    program = read_program(elf, workers)
+    is_recorded, contexts = _are_recordings(paths, options), None
+    if options.context_sensitive:
+        program = read_program(elf, workers)
+        recording, contexts = sources.read_contexts(recorded, program, paths, options, workers)
+    else:  # The recordings first: the program takes longer, and they may be of another.
+        recording = Recording()
+        if is_recorded:
+            recording = sources.read_recordings(recorded, paths, options, workers)
+        program = read_program(elf, workers)
     if is_recorded:
         found = aggregate_recording(program, recording, workers)
     else:
@@ -60,21 +65,15 @@ def aggregate(
         raise BadInputError(f"{paths[0]}: {_why_nothing_fits(elf, found.profile, is_recorded)}")
     warnings, wrapped_share = recording.warnings + _trace_warnings(found), None
     with open_output(Path(output)) as file:
-        if for_compiler:
-            from bolt_py.dwarf.sample_profile import build_sample_profile
-
-            if len(recording.traces):
-                ranges, branches = recorded_execution(recording)
-            else:
-                ranges, branches = counted_execution(program, found.profile.bounded(), workers)
-            samples = build_sample_profile(elf, ranges, branches, workers)
-            file.write(samples.text)
-            records, wrapped_share = samples.functions, samples.wrapped_share
-            warnings += samples.warnings
-        else:
+        if options.format == "fdata":
             named = to_names(found.profile, names_of(program))
             write_fdata(named, file, _builds(recorded, elf))
             records = len(named.branches) + len(named.samples)
+        else:
+            samples = _for_compiler(program, recording, found.profile, contexts, options, workers)
+            file.write(samples.text)
+            records, wrapped_share = samples.functions, samples.wrapped_share
+            warnings += samples.warnings
     return AggregateResult(
         samples=recording.samples,
         entries=recording.entries,
@@ -87,6 +86,61 @@ def aggregate(
         wrapped_share=wrapped_share,
         warnings=tuple(warnings),
     )
+
+
+def _check_options(options: AggregateOptions) -> None:
+    if options.format not in ("fdata", "llvm-sample", "gcov"):
+        raise BadInputError(f"the format is fdata, llvm-sample or gcov, not {options.format!r}")
+    if options.context_sensitive and options.format != "llvm-sample":
+        raise BadInputError("-context-sensitive needs --profile-format=llvm-sample")
+    if options.context_sensitive and options.basic_events:
+        raise BadInputError("-context-sensitive needs the branch stacks, which -ba leaves out")
+    if options.gcov_version is not None and options.format != "gcov":
+        raise BadInputError("-gcov-version needs --profile-format=gcov")
+    if options.gcov_version not in (None, 1, 2, 3):
+        raise BadInputError(
+            "-gcov-version is 1 for GCC 11 and older, 2 for GCC 12 to 15, or 3 for GCC 16; "
+            f"not {options.gcov_version}"
+        )
+
+
+def _are_recordings(paths: Sequence[Path], options: AggregateOptions) -> bool:
+    """Whether the files count by address. A compiler's profile can also be made of counts."""
+    kinds = {sources.kind_of(path, sources.Kind.PERF_DATA): path for path in paths}
+    if sources.Kind.COUNTERS in kinds and options.format == "fdata":
+        raise BadInputError(
+            "a counter file needs no conversion: bolt -data reads it, and merge-fdata makes fdata"
+        )
+    others = [path for kind, path in kinds.items() if kind is not sources.Kind.PERF_DATA]
+    if options.context_sensitive and (others or options.pre_aggregated):
+        raise BadInputError(
+            f"{[*others, *paths][0]}: not a perf recording, so it has no call chains or branch "
+            f"stacks; {HOW_TO_RECORD_CONTEXTS}"
+        )
+    return options.pre_aggregated or sources.Kind.PERF_DATA in kinds or options.format == "fdata"
+
+
+def _for_compiler(
+    program: Program,
+    recording: Recording,
+    profile: AddressProfile,
+    contexts: ContextCounts | None,
+    options: AggregateOptions,
+    workers: Workers,
+) -> "SampleProfile":
+    from bolt_py.dwarf import sample_profile  # Only they need pyelftools, which is slow to import.
+
+    if contexts:
+        return sample_profile.build_context_profile(program, contexts, workers)
+    if len(recording.traces):
+        ran = recorded_execution(recording)
+    else:
+        ran = counted_execution(program, profile.bounded(), workers)
+    if options.format == "gcov":
+        return sample_profile.build_gcov_profile(
+            program.binary, *ran, options.gcov_version, workers
+        )
+    return sample_profile.build_sample_profile(program.binary, *ran, workers)
 
 
 def _builds(recorded: Binary, original: Binary) -> list[str]:

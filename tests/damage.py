@@ -12,11 +12,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import perf_builder as pb
 from toolchain import PROGRAMS, build, optimize
 
 import bolt_py
 from bolt_py import pipeline
+from bolt_py.dwarf.sample_profile import build_sample_profile
 from bolt_py.elf import address_map as maps
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import parse_binary, read_binary
@@ -26,18 +28,21 @@ from bolt_py.elf.headers import SECTION_HEADER, SEGMENT_HEADER
 from bolt_py.elf.lsda import TypeTable, parse_lsda
 from bolt_py.elf.reader import Reader
 from bolt_py.errors import BoltError
+from bolt_py.lift.program import read_program
 from bolt_py.lift.regions import NAMELESS
 from bolt_py.options import AggregateOptions, InstrumentOptions, OptimizeOptions
 from bolt_py.profile.addresses import to_names
 from bolt_py.profile.formats import counter_file
 from bolt_py.profile.formats.fdata import read_fdata, write_fdata
 from bolt_py.profile.formats.preaggregated import read_preaggregated
-from bolt_py.profile.sources import read_recordings
+from bolt_py.profile.sources import read_contexts, read_recordings
 from bolt_py.workers import Workers
 
-FORMATS = ["perf.data", "fdata", "pre-aggregated", "counters", "eh_frame", "lsda", "map", "elf"]
+FORMATS = ["perf.data", "perf-script", "fdata", "pre-aggregated", "counters", "probes"]
+FORMATS += ["eh_frame", "lsda", "map", "elf"]
 BIAS = 0x5555_0000_0000
 UNPACKED = b"unpacked"  # Starts an input that is given its checksums before it is read.
+MAP_HEAD = maps.HEADER.size + maps.MORE_COUNTS.size
 CUT = b"<cut>"
 EDGES = [0, 1, 0x7F, 0x80, 0xFFFF, 2**31 - 1, 2**31, 2**32 - 1, 2**47, 2**63 - 1, 2**63, 2**64 - 1]
 WORDS = [b"0", b"-1", b"7" + b"f" * 15, b"%d" % (2**63 - 1), b"%d" % 2**62, b"9" * 20, b"main"]
@@ -61,7 +66,7 @@ def damage_text(data, rng):
     """Mostly whole fields, so that much of it still parses and reaches the optimizer."""
     if rng.random() < 0.3:
         return damage_bytes(data, rng)
-    lines = [line.split() for line in data.splitlines()]
+    lines = [line.split(b" ") for line in data.splitlines()]
     for _ in range(rng.randint(1, 5)):
         line, other = rng.choice(lines), rng.choice(lines)
         at = rng.randrange(len(line))
@@ -104,8 +109,8 @@ def pack_map(data):
     if not data.startswith(UNPACKED):
         return data
     data, size = data.removeprefix(UNPACKED), maps.HEADER.size
-    packed = lzma.compress(data[size:], preset=0)
-    return data[: size - 8] + pb.words(len(packed)) + packed
+    packed = lzma.compress(data[MAP_HEAD:], preset=0)
+    return data[: size - 8] + pb.words(len(packed)) + data[size:MAP_HEAD] + packed
 
 
 @dataclass(frozen=True)
@@ -134,8 +139,8 @@ class Samples:
 
     @cached_property
     def formats(self):
-        makers = [self._perf_data, self._fdata, self._preaggregated, self._counters]
-        makers += [self._eh_frame, self._lsda, self._map, self._elf]
+        makers = [self._perf_data, self._perf_script, self._fdata, self._preaggregated]
+        makers += [self._counters, self._probes, self._eh_frame, self._lsda, self._map, self._elf]
         return {name: make() for name, make in zip(FORMATS, makers, strict=True)}
 
     def write(self, data, name="input"):
@@ -170,6 +175,46 @@ class Samples:
             read_recordings(self.binary, [self.write(data)], AggregateOptions(), Workers(1))
 
         return Format(seeds, damage_bytes, self._optimize, parse)
+
+    def _perf_script(self):
+        code = next(load for load in self.binary.loads if load.flags & c.PF_X)
+        mapping = f"[{BIAS + code.address:#x}(0x4000) @ {code.offset:#x} fe:00 7 0]: r-xp"
+        head = f"PERF_RECORD_MMAP2 7/7: {mapping} {self.program}\n"
+        head += f"PERF_RECORD_MMAP 7/7: [{2 * BIAS:#x}(0x9000) @ 0]: x /lib/libc.so\n"
+        plain, chained, as_offsets = [head], [head], [head]
+        for number, (source, target, *_) in enumerate(self.branches[:40]):
+            onward = next((row for row in self.branches if row[0] >= target), self.branches[0])
+            stack = "".join(
+                f" {BIAS + a:#x}/{BIAS + b:#x}/M/-/-/3/ " for a, b in (onward[:2], (source, target))
+            )
+            plain.append(f"{number + 1}\n {BIAS + onward[1]:16x}{stack}\n")
+            for lines, bias in ((chained, BIAS), (as_offsets, code.offset - code.address)):
+                lines.append(f"\n\t{bias + onward[1]:16x}\n\t{bias + source + 5:16x}\n{stack}\n")
+        program = read_program(self.binary, Workers(1))
+
+        def parse(data):
+            paths, options = [self.write(data)], AggregateOptions()
+            read_recordings(self.binary, paths, options, Workers(1))
+            read_contexts(self.binary, program, paths, options, Workers(1))
+
+        seeds = ["".join(lines).encode() for lines in (plain, chained, as_offsets)]
+        return Format(seeds, damage_text, self._optimize, parse)
+
+    def _probes(self):
+        path, sources = self.directory / "probed", PROGRAMS / "contexts.c"
+        build(sources, path, "-fpseudo-probe-for-profiling", compiler="clang")
+        binary = read_binary(path)
+        section, code = binary.section(".pseudo_probe"), binary.section(".text")
+        ranges = np.array([(code.address, code.end - 1, 10)])
+
+        def parse(content):
+            data = bytearray(binary.data)
+            data[section.offset : section.offset + section.size] = content[: section.size].ljust(
+                section.size, b"\0"
+            )
+            build_sample_profile(replace(binary, data=bytes(data)), ranges, ranges[:0], Workers(1))
+
+        return Format([binary.content(section)], damage_bytes, parse, parse)
 
     def _fdata(self):
         branches = self.fdata.read_bytes()
@@ -244,7 +289,7 @@ class Samples:
         return self._in_section(".gcc_except_table", parse)
 
     def _map(self):
-        section, size = self.output.section(".bolt.map"), maps.HEADER.size
+        section = self.output.section(".bolt.map")
         packed = self.output.content(section)
 
         def use(data):
@@ -255,7 +300,7 @@ class Samples:
         def parse(data):
             maps.parse_address_map(Reader.over("the map", pack_map(data)))
 
-        unpacked = UNPACKED + packed[:size] + lzma.decompress(packed[size:])
+        unpacked = UNPACKED + packed[:MAP_HEAD] + lzma.decompress(packed[MAP_HEAD:])
         return Format([packed, unpacked], damage_bytes, use, parse)
 
     def _elf(self):

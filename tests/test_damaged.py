@@ -40,7 +40,7 @@ def test_the_seeds_are_sound(samples, name):
         form.use(seed)
 
 
-@pytest.mark.parametrize("name", ["counters", "eh_frame", "lsda", "map"])
+@pytest.mark.parametrize("name", ["perf-script", "counters", "probes", "eh_frame", "lsda", "map"])
 @settings(SEEDED, max_examples=300)
 @given(seed=st.integers())
 def test_parsers(samples, name, seed):

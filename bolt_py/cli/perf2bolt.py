@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from typing import Literal
 
 import bolt_py
 from bolt_py.cli.arguments import Arguments, UsageError
@@ -12,17 +13,24 @@ from bolt_py.cli.stats_json import write_stats
 from bolt_py.cli.summaries import describe_aggregation
 from bolt_py.files import open_input, open_output
 
+COMPILER_FORMATS: dict[str, Literal["llvm-sample", "gcov"]] = {
+    "llvm-sample": "llvm-sample",
+    "gcov": "gcov",
+}
 USAGE = """\
 Examples:
   perf record -e cycles:u -j any,u -o perf.data -- ./app
   perf2bolt app -p perf.data -o app.fdata                               for bolt -data
   perf2bolt app -p perf.data --profile-format=llvm-sample -o app.prof   for clang
+  perf2bolt app -p perf.data --profile-format=gcov -o app.afdo          for GCC
 
 Turns perf recordings of a binary into a profile.
 
-  -p FILE              a recording; repeat it to add several up
+  -p FILE              perf.data, or the text of perf script; repeat it to add several up
   -o FILE              the profile to write
-  -profile-format F    fdata (the default) or llvm-sample
+  -profile-format F    fdata (the default), llvm-sample or gcov
+  -context-sensitive   with llvm-sample, keep calling contexts apart; record with -g -b
+  -gcov-version N      with gcov, a version other than that of the binary's GCC
   -ba                  use sampled addresses even if there are branch stacks
   -pa                  the recordings are pre-aggregated text
   -pid N               use only this process's samples
@@ -49,7 +57,9 @@ def run_aggregation(arguments: Arguments, console: Console) -> None:
     options = bolt_py.AggregateOptions(
         pre_aggregated=arguments.switch("pa"),
         basic_events=arguments.switch("ba"),
-        format="llvm-sample" if wanted == "llvm-sample" else "fdata",
+        format=COMPILER_FORMATS.get(wanted, "fdata"),
+        context_sensitive=arguments.switch("context-sensitive"),
+        gcov_version=arguments.number("gcov-version"),
         ignore_build_id=arguments.switch("ignore-build-id"),
         pid=arguments.number("pid"),
         max_samples=arguments.number("max-samples"),

@@ -28,6 +28,7 @@ class SourceFunction(NamedTuple):
     addresses: Ints  # Of its instructions, in order.
     sizes: Ints
     stacks: list[Stack]
+    producer: str  # The compiler of its unit.
 
 
 class _Scope(NamedTuple):
@@ -84,4 +85,7 @@ def _map_function(
         row = table.row_at(address)
         stack = scopes[owner].stack(*((row.line, row.discriminator) if row else (0, 0)))
         stacks.append(shared.setdefault(stack, stack))
-    return SourceFunction(outermost.function, ranges[0][0], code.address, code.size, stacks)
+    producer = text(unit.value(unit.root, "DW_AT_producer") or b"")
+    return SourceFunction(
+        outermost.function, ranges[0][0], code.address, code.size, stacks, producer
+    )

@@ -1,5 +1,6 @@
 """Profile files of every kind, told apart by their content."""
 
+import io
 from collections.abc import Sequence
 from enum import Enum
 from functools import partial
@@ -13,11 +14,16 @@ from bolt_py.files import open_input
 from bolt_py.lift.program import Program
 from bolt_py.options import AggregateOptions
 from bolt_py.profile.addresses import AddressProfile, names_of, to_addresses, to_names
+from bolt_py.profile.contexts.optimized import StackTranslator
+from bolt_py.profile.contexts.unwinder import ContextCounts, Unwinder
 from bolt_py.profile.formats.counter_file import CounterFile, code_digest, read_counter_file
 from bolt_py.profile.formats.fdata import read_fdata
 from bolt_py.profile.formats.preaggregated import read_preaggregated
 from bolt_py.profile.model import Profile, Recording, Target, combine
+from bolt_py.profile.perf.counts import CodeSpace
+from bolt_py.profile.perf.findings import HOW_TO_RECORD_CONTEXTS
 from bolt_py.profile.perf.reader import is_perf_data, read_perf_data
+from bolt_py.profile.perf.script import is_perf_script
 from bolt_py.profile.shipped.relatives import Family
 from bolt_py.profile.traces import aggregate_recording
 from bolt_py.workers import Workers
@@ -26,7 +32,7 @@ from bolt_py.workers import Workers
 class Kind(Enum):
     FDATA = "fdata"
     COUNTERS = "a counter file"
-    PERF_DATA = "perf.data"
+    PERF_DATA = "a perf recording"  # Also as text.
 
 
 Source = Profile | CounterFile | Recording
@@ -39,12 +45,12 @@ def kind_of(path: Path, if_pipe: Kind) -> Kind:
     if path.is_dir():
         return Kind.PERF_DATA
     with open_input(path) as file:
-        head = file.read(16)
+        head = file.read(io.DEFAULT_BUFFER_SIZE)
     if head.startswith(COUNTERS_MAGIC):
         return Kind.COUNTERS
     if head.startswith(b"\x7fELF"):
         raise BadInputError(f"{path}: an ELF file, not a profile")
-    return Kind.PERF_DATA if is_perf_data(head) else Kind.FDATA
+    return Kind.PERF_DATA if is_perf_data(head) or is_perf_script(head) else Kind.FDATA
 
 
 def read_recordings(
@@ -54,7 +60,43 @@ def read_recordings(
     family = Family(binary, _target_of)
     if options.pre_aggregated:
         return family.translate(combine([_read_preaggregated(binary, p, options) for p in paths]))
-    read = partial(
+    read = _perf_reader(options, workers)
+    return combine([family.read(path, read) for path in paths])
+
+
+def read_contexts(
+    recorded: Binary,
+    program: Program,
+    paths: Sequence[Path],
+    options: AggregateOptions,
+    workers: Workers,
+) -> tuple[Recording, ContextCounts]:
+    """The same, and the counts in each calling context. `program` is the original of `recorded`."""
+    family, read = Family(recorded, _target_of), _perf_reader(options, workers)
+    unwinder = Unwinder(program, CodeSpace(_target_of(program.binary)))
+
+    def read_and_unwind(path: Path, target: Target) -> Recording:
+        if not target.new_code:
+            return read(path, target, on_chains=unwinder.add)
+        old = StackTranslator(target.new_code, CodeSpace(target), program.binary, unwinder.space)
+        return read(path, target, on_chains=lambda samples: unwinder.add(old.translate(samples)))
+
+    recording = combine([family.read(path, read_and_unwind) for path in paths])
+    counts, skipped = unwinder.finish(), unwinder.describe_skipped()
+    if not len(counts.ranges):
+        problem = skipped or "no sample has two branch entries with the binary's code between them"
+        raise BadInputError(f"{paths[0]}: {problem}; {HOW_TO_RECORD_CONTEXTS}")
+    recording.warnings += [skipped] if skipped else []
+    if unwinder.guessed_frames:
+        recording.warnings.append(
+            "perf script printed the call chains as offsets without their files; "
+            "a frame was taken to be the binary's where its code fits"
+        )
+    return recording, counts
+
+
+def _perf_reader(options: AggregateOptions, workers: Workers) -> partial[Recording]:
+    return partial(
         read_perf_data,
         basic_events=options.basic_events,
         ignore_build_id=options.ignore_build_id,
@@ -62,7 +104,6 @@ def read_recordings(
         max_samples=options.max_samples,
         progress=partial(workers.report, "Reading samples"),
     )
-    return combine([family.read(path, read) for path in paths])
 
 
 def _target_of(binary: Binary) -> Target:

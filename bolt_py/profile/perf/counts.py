@@ -40,6 +40,7 @@ class CodeSpace:
         self.size = sum(sizes) + 1
         self.bits = sum(sizes).bit_length()
         self._firsts = np.cumsum([1, *sizes])[:-1]
+        self._segments = target.segments
         # Link-time address minus code, for each segment.
         self._shifts = ints([address for _, address, _ in target.segments]) - self._firsts
 
@@ -51,6 +52,15 @@ class CodeSpace:
                 first = start - bias - int(self._shifts[segment])
                 table[row, :, column] = start, end - start, first
         return table
+
+    def codes(self, addresses: Ints) -> Ints:
+        """Of link-time addresses."""
+        codes = np.full_like(addresses, OUTSIDE)
+        for (_, start, size), shift in zip(self._segments, self._shifts):
+            codes = np.where(
+                (addresses >= start) & (addresses < start + size), addresses - shift, codes
+            )
+        return codes
 
     def addresses(self, codes: Ints) -> Ints:
         segments = np.searchsorted(self._firsts, codes, side="right")

@@ -7,7 +7,7 @@ import struct
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import BinaryIO
 
@@ -67,7 +67,7 @@ def normal_build_id(build_id: bytes) -> bytes:
 
 
 @contextmanager
-def open_perf_file(path: Path) -> Iterator["PerfFile"]:
+def open_perf_file(path: Path, opened: BinaryIO | None = None) -> Iterator["PerfFile"]:
     if path.is_dir():
         if not (path / DIRECTORY_HEADER).is_file():
             raise BadInputError(
@@ -75,7 +75,7 @@ def open_perf_file(path: Path) -> Iterator["PerfFile"]:
                 f"{DIRECTORY_HEADER}"
             )
         path /= DIRECTORY_HEADER
-    with open_input(path) as file:
+    with nullcontext(opened) if opened else open_input(path) as file:
         head = file.read(PIPE_HEADER_SIZE)
         is_pipe_format = _check_magic(path, head)
         if is_pipe_format or file.seekable():
@@ -271,7 +271,10 @@ def _check_magic(path: Path, head: bytes) -> bool:
     if head.startswith(FIRST_VERSION_MAGIC):
         raise BadInputError(f"{path}: the first version of the perf.data format is not supported")
     if not head.startswith(MAGIC):
-        raise BadInputError(f"{path}: not a perf.data file; pre-aggregated text needs -pa")
+        raise BadInputError(
+            f"{path}: not a perf.data file, nor the text of `perf script`; "
+            "pre-aggregated text needs -pa"
+        )
     if len(head) < PIPE_HEADER_SIZE:
         raise BadInputError(f"{path}: the file ends within its header")
     size = int.from_bytes(head[len(MAGIC) :], "little")

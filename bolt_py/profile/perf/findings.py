@@ -13,6 +13,10 @@ from bolt_py.profile.perf.records import RECORD_AUXTRACE_INFO, RECORD_STAT_CONFI
 from bolt_py.profile.perf.tally import Tally
 
 MAX_LISTED_PROGRAMS = 3
+HOW_TO_RECORD_CONTEXTS = (
+    "a context-sensitive profile needs both in each sample: build with -fno-omit-frame-pointer "
+    "-mno-omit-leaf-frame-pointer, and record with `perf record -g -b -e cycles:upp`"
+)
 X86_MACHINES = ("", "x86_64", "amd64", "i386", "i686")  # A 32-bit perf can record 64-bit code.
 
 
@@ -23,6 +27,8 @@ def finish_recording(path: Path, tally: Tally, file: PerfFile | None) -> Recordi
     inside = recording.branches if recording.has_branches else recording.ips[:, 0] >= 0
     if not inside.any():
         raise BadInputError(f"{path}: {_why_no_samples(tally, file)}")
+    if tally.on_chains and (lack := _what_contexts_lack(tally)):
+        raise BadInputError(f"{path}: {lack}; {HOW_TO_RECORD_CONTEXTS}")
     notes = [*_build_id_notes(tally.spaces, file), *_sample_notes(tally)]
     if file and file.lost:
         notes.append(
@@ -55,6 +61,20 @@ def _why_no_samples(tally: Tally, file: PerfFile | None) -> str:
     if spaces.misfit:
         return f"the recorded mappings of {name} do not fit its segments; is it another build?"
     return _why_not_loaded(spaces, file)
+
+
+def _what_contexts_lack(tally: Tally) -> str:
+    with_stacks = [event for event in tally.events if event.records_branches]
+    if not any(event.records_chains for event in with_stacks or tally.events):
+        stacks = "branch stacks and" if tally.entries else "no branch stacks and"
+        return f"the recording has {stacks} no call chains"
+    if not with_stacks:
+        return "the recording has call chains and no branch stacks"
+    if not tally.entries:
+        return f"the recording has call chains, but all its {tally.stacks} branch stacks are empty"
+    if all(event.filters_branches for event in with_stacks):
+        return "the recording has call chains, but only some kinds of branch"
+    return ""
 
 
 def _why_empty(file: PerfFile | None) -> str:
@@ -135,7 +155,7 @@ def _sample_notes(tally: Tally) -> Iterator[str]:
         elif any(event.branch_type & BRANCH_CALL_STACK for event in tally.events):
             yield "--call-graph lbr records open calls, not branches; record with -j any,u"
         return
-    if tally.empty_stacks:
+    if tally.empty_stacks and not tally.on_chains:  # Which counts them with its own.
         yield (
             f"{tally.empty_stacks} of {tally.stacks} samples "
             f"({tally.empty_stacks / tally.stacks:.1%}) have no branch entries and were skipped"

@@ -179,7 +179,7 @@ class AddressSpaces:
         history.views.append(number)
 
     def _after_mapping(self, view: View, mapping: Mapping) -> View:
-        if not self._is_target(mapping):
+        if not self.is_target(mapping):
             if mapping.path.startswith(_ANONYMOUS):
                 return view
             self.other_names[_base_name(mapping.path)] = None
@@ -191,7 +191,7 @@ class AddressSpaces:
             view = (*_without(view, window.start, window.end), window)
         return view[-MAX_WINDOWS:]
 
-    def _is_target(self, mapping: Mapping) -> bool:
+    def is_target(self, mapping: Mapping) -> bool:
         listed = self._build_ids
         ids = (
             {mapping.build_id}

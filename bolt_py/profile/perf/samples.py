@@ -36,6 +36,7 @@ class Samples:
     chain_lengths: Ints  # The words in each call chain.
     chain_offsets: Ints
     weights: Ints | None = None  # How many samples each stands for, if not one.
+    guessed: Bools | None = None  # For each frame of all chains: it may be another file's.
 
     def count(self, chosen: Bools) -> int:
         return int(chosen.sum() if self.weights is None else self.weights[chosen].sum())

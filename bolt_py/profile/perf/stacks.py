@@ -10,7 +10,9 @@
 The neighbours of a dropped entry become adjacent.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,6 +37,38 @@ class Stacks:
     targets: Ints
     mispredicted: Ints
     depths: Ints  # For each sample.
+
+
+class ChainedStacks(NamedTuple):
+    """Samples with their branch stacks as in `Stacks`, and their call chains, innermost first."""
+
+    sources: Ints
+    targets: Ints
+    depths: Ints
+    frames: Ints
+    guessed: Bools  # For each frame: it may be another file's.
+    lengths: Ints  # Of each chain.
+    weights: Ints
+
+    def only(self, chosen: Bools) -> "ChainedStacks":
+        entries, frames = np.repeat(chosen, self.depths), np.repeat(chosen, self.lengths)
+        stacks = self.sources[entries], self.targets[entries], self.depths[chosen]
+        chains = self.frames[frames], self.guessed[frames], self.lengths[chosen]
+        return ChainedStacks(*stacks, *chains, self.weights[chosen])
+
+
+ChainReceiver = Callable[[ChainedStacks], None]
+
+
+def with_chains(samples: Samples, chosen: Bools, windows: Words, stacks: Stacks) -> ChainedStacks:
+    frames, lengths = samples.frames(chosen)
+    codes = encode(frames, np.repeat(windows, lengths, axis=2) if windows.shape[2] > 1 else windows)
+    guessed = np.zeros(len(frames), bool)
+    if samples.guessed is not None:
+        guessed = samples.guessed[np.repeat(chosen, samples.chain_lengths)]
+    weights = np.ones_like(lengths) if samples.weights is None else samples.weights[chosen]
+    entries = stacks.sources, stacks.targets, stacks.depths
+    return ChainedStacks(*entries, codes, guessed, lengths, weights)
 
 
 class StackReader:

@@ -15,13 +15,20 @@ from bolt_py.profile.perf.counts import (
 from bolt_py.profile.perf.events import Event
 from bolt_py.profile.perf.maps import AddressSpaces
 from bolt_py.profile.perf.samples import USER_SPACE_END, Samples, Words
-from bolt_py.profile.perf.stacks import StackReader, Stacks
+from bolt_py.profile.perf.stacks import ChainReceiver, StackReader, Stacks, with_chains
 
 
 class Tally:
     """The counts so far. Addresses are counted too until a branch entry turns up."""
 
-    def __init__(self, spaces: AddressSpaces, basic_events: bool, pid: int | None) -> None:
+    def __init__(
+        self,
+        spaces: AddressSpaces,
+        basic_events: bool,
+        pid: int | None,
+        on_chains: ChainReceiver | None,
+    ) -> None:
+        self.on_chains = on_chains
         self.spaces = spaces
         self.pid = pid
         self.pid_seen = False
@@ -59,7 +66,10 @@ class Tally:
         if samples.event.records_branches and not self._basic_events:
             self.stacks += samples.count(chosen)
             self.empty_stacks += samples.count(chosen & (samples.depths == 0))
-            self._add_stacks(samples, chosen, self._stack_reader.read(samples, chosen, windows))
+            stacks = self._stack_reader.read(samples, chosen, windows)
+            self._add_stacks(samples, chosen, stacks)
+            if self.on_chains and not samples.event.filters_branches:
+                self.on_chains(with_chains(samples, chosen, windows, stacks))
         if not self.entries:
             self._add_addresses(samples, chosen, windows)
 

@@ -9,12 +9,12 @@ from bolt_py.arrays import distinct
 from bolt_py.errors import BadInputError
 from bolt_py.lift.program import Program
 from bolt_py.profile.addresses import AddressProfile
-from bolt_py.profile.matching.code import Build, join_code, read_code
-from bolt_py.profile.matching.functions import match_functions
-from bolt_py.profile.matching.names import match_names
+from bolt_py.profile.matching.code import Build
+from bolt_py.profile.matching.pairing import EXACT, LOOSE, Pairing
 from bolt_py.profile.matching.source import read_profiled
 from bolt_py.profile.matching.tables import total
-from bolt_py.profile.matching.transfer import EXACT, LOOSE, Transfer
+from bolt_py.profile.matching.transfer import move_branches
+from bolt_py.profile.model import sum_rows
 from bolt_py.workers import Workers
 
 MIN_MATCHED_SHARE = 0.2  # Unrelated programs have some library code in common.
@@ -38,8 +38,7 @@ def carry_profile(
     old, profile, warnings = read_profiled(profiled_binary, path, ignore_build_id, workers)
     if not profile.total:
         raise BadInputError(f"{path}: the profile holds no counts for {profiled_binary}")
-    new = Build(program.binary, program.regions)
-    moved, exact, loose = match_profile(old, new, profile.bounded(), workers)
+    moved, exact, loose = match_profile(old, program, profile.bounded(), workers)
     lost = max(0.0, 1 - exact - loose)
     what = f"{lost:.0%} of the profile has no counterpart in {program.binary.path}"
     if not moved.total or (exact + loose < MIN_MATCHED_SHARE and not ignore_build_id):
@@ -53,7 +52,7 @@ def carry_profile(
 
 
 def match_profile(
-    old: Build, new: Build, profile: AddressProfile, workers: Workers
+    old: Build, program: Program, profile: AddressProfile, workers: Workers
 ) -> tuple[AddressProfile, float, float]:
     """Returns the new profile, and the shares of the old that were matched exactly and loosely."""
     if profile.is_sampled:
@@ -64,17 +63,13 @@ def match_profile(
         places, touched = np.where(sources >= 0, sources, targets), distinct(sources, targets)
     profiled = distinct(old.regions.locate(touched))
     profiled = profiled[[i >= 0 and not old.regions.all[i].is_stub for i in profiled.tolist()]]
-    named = match_names(old.regions, new.regions)
-    old_code = read_code(old, profiled, workers)
-    new_code = read_code(new, np.sort(named[profiled][named[profiled] >= 0]), workers)
-    partners = match_functions(old, new, old_code, new_code, named, workers)
-    new_code = join_code([new_code, read_code(new, np.sort(partners[partners != named]), workers)])
-    transfer = Transfer(old, new, old_code, new_code, partners)
+    pairing = Pairing(old, program, profiled, workers)
     if profile.is_sampled:
-        moved = AddressProfile(samples=transfer.move_samples(profile.samples))
+        rows = np.column_stack([pairing.move(places), counts])
+        moved = AddressProfile(samples=sum_rows([rows[rows[:, 0] >= 0]], 1))
     else:
-        moved = AddressProfile(transfer.move_branches(profile.branches, workers))
+        moved = AddressProfile(move_branches(pairing, profile.branches, workers))
     inside = np.isin(old.regions.locate(places), profiled)
-    sums = total(transfer.grade(places[inside]), counts[inside], 3)
+    sums = total(pairing.grade(places[inside]), counts[inside], 3)
     shares = sums / max(1, int(sums.sum()) + profile.unmatched)
     return replace(moved, events=profile.events), float(shares[EXACT]), float(shares[LOOSE])

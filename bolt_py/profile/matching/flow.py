@@ -15,10 +15,9 @@ import numpy as np
 from bolt_py.arch.x86 import decode as x86
 from bolt_py.arrays import Bools, Ints, find, joined
 from bolt_py.profile.matching.graph import Graph
-from bolt_py.profile.matching.tables import NONE, Floats, run_starts, total
+from bolt_py.profile.matching.tables import Floats, run_starts, total
 
 UNSEEN_JUMP = 0.01  # The share of an indirect jump's runs that is expected to go somewhere new.
-COLD_CONFIDENCE = 0.7
 ROUNDS, SWEEPS = 10, 6  # A sweep takes flow, or push, one block further.
 DAMPING = 0.5  # A power: the part of a misfit that one round corrects.
 MAX_PUSH = 30
@@ -38,13 +37,6 @@ class Evidence:
     is_entry: Bools
     is_exit: Bools  # Though it has a successor: it calls something that did not return.
     jumps: Ints  # Indirect ones, as sorted rows of source, target and count.
-
-    def expect_cold(self, is_cold: Bools) -> None:
-        """An unmatched block is unlikely to run if it calls one of these regions."""
-        references = self.graph.code.references
-        blocks = self.graph.locate(references.site[np.append(is_cold, False)[references.callee]])
-        blocks = blocks[self.runs[blocks] == NONE]
-        self.runs[blocks], self.confidence[blocks] = 0, COLD_CONFIDENCE
 
     def infer(self, regions: Ints) -> tuple[Ints, Ints]:
         """For the sorted `regions`: each block's runs, and rows of source, target and count."""

@@ -17,6 +17,7 @@ from bolt_py.arrays import Bools, Ints, distinct, find, ints, joined, spread, wi
 from bolt_py.elf import constants as c
 from bolt_py.lift.regions import NAMELESS
 from bolt_py.profile.matching.code import Build, Code, References, hash_name, read_batch
+from bolt_py.profile.matching.identical import Identical
 from bolt_py.profile.matching.names import stem
 from bolt_py.profile.matching.tables import (
     NONE,
@@ -31,8 +32,8 @@ from bolt_py.profile.matching.tables import (
 from bolt_py.workers import Workers
 
 # The least score, and the least lead over any other candidate, in each round.
-ROUNDS = ((1.2, 0.2), (1.1, 0.1), (1.0, 0.1), (0.9, 0.05), (0.8, 0.05), (0.7, 0.02), (0.6, 0))
-CLUE_WEIGHT = 0.2  # Of a doubling of the shared clues, against a likeness of 0 to 1.
+ROUNDS = ((1.2, 0.2), (1.1, 0.1), (1.0, 0.1), (0.9, 0.05), (0.8, 0.05), (0.7, 0.02), (0.55, 0))
+CLUE_WEIGHT = 0.25  # Of a doubling of the shared clues, against a likeness of 0 to 1.
 MAX_PAIRS = 48  # A clue that would suggest more pairs is not rare.
 DIMENSIONS = 256
 REGION_BITS = 23  # A clue is a hash above a region's index.
@@ -55,7 +56,13 @@ class Outline(NamedTuple):
 
 
 def match_functions(
-    old: Build, new: Build, old_code: Code, new_code: Code, partners: Ints, workers: Workers
+    old: Build,
+    new: Build,
+    old_code: Code,
+    new_code: Code,
+    identical: Identical,
+    partners: Ints,
+    workers: Workers,
 ) -> Ints:
     """Add to `partners`, for the functions in `old_code`. `new_code` has those of the others."""
     is_free = np.array([not region.is_stub for region in new.regions.all])
@@ -63,10 +70,11 @@ def match_functions(
     wanted, free = old_code.functions.region, np.flatnonzero(is_free)
     if not len(free) or (partners[wanted] >= 0).all():
         return partners
-    before = _Side(old, [_outline(old, old_code)], [])
+    old_references, new_references = identical.unmatched_references(partners)
+    before = _Side(old, [_outline(old, old_code)], [old_references])
     read = partial(_read_outline, new, before.clues >> REGION_BITS)
     outlines = list(workers.map("Matching", read, free.tolist(), new.size_of(free)))
-    after = _Side(new, outlines, [new_code.references])
+    after = _Side(new, outlines, [new_code.references, new_references])
     partners, is_wanted = partners.copy(), np.isin(np.arange(len(partners)), wanted)
     for least, margin in ROUNDS:
         old_ids, new_ids = identities(partners, len(is_free))

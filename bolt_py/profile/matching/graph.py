@@ -44,9 +44,11 @@ class Graph:
 
     def skip_empty(self, blocks: Ints) -> Ints:
         """Where control goes from blocks that only pad or jump."""
-        onward = np.maximum(self.taken, self.following)
+        onward = np.where(
+            self.is_empty, np.maximum(self.taken, self.following), np.arange(self.size)
+        )
         for _ in range(MAX_EMPTY_CHAIN):
-            blocks = np.where((blocks >= 0) & self.is_empty[blocks], onward[blocks], blocks)
+            blocks = look_up(onward, blocks)
         return blocks
 
     @property

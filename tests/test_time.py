@@ -91,11 +91,12 @@ def test_reasons_to_expect_no_gain():
     result = bolt_py.train_and_optimize(build(PROGRAM, Path("app")), ["{}", "9000000"], "out")
     assert result.time.input_share > 0.5 and "small loops" in explain_no_gain(result)[0]
     large = replace(result, footprint_before=bolt_py.Footprint(cache_lines=9000, pages=900))
-    for taken, reasons in [(450, 0), (150, 1)]:
-        before = replace(result.before, conditional=1000, taken_conditional=taken)
-        assert (
-            sum("PGO" in each for each in explain_no_gain(replace(large, before=before))) == reasons
+    for old, new, is_laid_out in [(450, 400, False), (200, 100, False), (150, 120, True)]:
+        before, after = (
+            replace(result.before, conditional=1000, taken_conditional=n) for n in (old, new)
         )
+        reasons = explain_no_gain(replace(large, before=before, after=after))
+        assert ["PGO" in reason for reason in reasons] == [True] * is_laid_out
 
 
 def test_measure_counts_a_daemons_time(monkeypatch):

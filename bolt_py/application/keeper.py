@@ -21,7 +21,7 @@ from bolt_py.workers import prctl, signal_at_parents_death
 PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
 LINGER_SECONDS = 2  # For a server that was told to stop just before the command ended.
 GRACE_SECONDS = 3  # Between SIGTERM and SIGKILL.
-TICK_SECONDS = 0.02
+FIRST_TICK_SECONDS, TICK_SECONDS = 0.001, 0.02
 
 Start = Callable[[Iterable[int]], int]
 """Starts the command with these signals blocked, and returns its process id."""
@@ -65,8 +65,10 @@ def run_kept(start: Start, tick: Tick | None = None) -> Ending:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         waiting = select.poll()
         waiting.register(reading, select.POLLIN)
-        while tick and not waiting.poll(1000 * TICK_SECONDS):
+        pause = FIRST_TICK_SECONDS  # A short command must be seen too.
+        while tick and not waiting.poll(1000 * pause):
             tick(keeper)
+            pause = min(1.05 * pause, TICK_SECONDS)
         report = os.read(reading, 1 << 16)
     finally:
         os.close(reading)

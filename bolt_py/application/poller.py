@@ -17,7 +17,7 @@ from bolt_py.application.sampler import MADE_AT_RUN_TIME
 
 IN_OPEN, IN_ONESHOT = 0x20, 0x80000000
 EVENT = struct.Struct("<i12x")
-USER_TICKS, START_TIME = 11, 19  # Among the fields of `read_status`.
+USER_TICKS, START_TIME, MAPPED_BYTES = 11, 19, 20  # Among the fields of `read_status`.
 
 _libc = ctypes.CDLL(None)
 
@@ -26,7 +26,7 @@ class Poller:
     def __init__(self, watched: Iterable[Path], resources: ExitStack) -> None:
         self.files: set[str] = set()
         self.ticks = Counter[str]()  # The user time of each program, with its libraries.
-        self._seen: dict[tuple[int, bytes], int] = {}
+        self._seen: dict[tuple[int, bytes], tuple[int, ...]] = {}
         self._watches: dict[int, str] = {}
         self._events = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         if self._events >= 0:
@@ -52,11 +52,12 @@ class Poller:
     def _look_at(self, pid: int) -> None:
         if not (status := read_status(pid)):
             return
-        process, ticks = (pid, status[START_TIME]), int(status[USER_TICKS])
-        if self._seen.get(process) == ticks:
+        process = pid, status[START_TIME]
+        now = int(status[USER_TICKS]), int(status[MAPPED_BYTES])
+        if now == (before := self._seen.get(process, (0, 0))):
             return
-        self.ticks[os.readlink(f"/proc/{pid}/exe")] += ticks - self._seen.get(process, 0)
-        self._seen[process] = ticks
+        self.ticks[os.readlink(f"/proc/{pid}/exe")] += now[0] - before[0]
+        self._seen[process] = now
         for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines():
             _, permissions, _, _, _, *name = map(os.fsdecode, line.split(maxsplit=5))
             if "x" in permissions and name and not MADE_AT_RUN_TIME.match(name[0]):

@@ -66,7 +66,7 @@ def train_package(
     with _rewinding_input() as warnings:
         usage, places = find_used_files(package, Launch(words), workers)
     if usage.ending.status:
-        raise training_failure(str(usage.ending))
+        raise training_failure(f"{usage.ending} in its first run, with the original files")
     if not places:
         hints = [] if package.path.is_dir() else ["it must use an installed copy of this wheel"]
         raise training_failure(f"never ran a file of {package.path}", hints)

@@ -19,7 +19,7 @@ def describe_application(result: ApplicationResult, verbose: bool) -> Iterator[s
         yield _file_line(file.share, file.name)
         yield from (f"{'':14}{line}" for line in _describe_file(each))
     if copied or result.files_unused:
-        unused = f"; {result.files_unused:,} never ran" * (result.time is not None)
+        unused = f"; {result.files_unused:,} never ran" * bool(result.time and result.files_unused)
         yield row("copied", count(len(copied) + result.files_unused, "ELF file") + unused)
     for file in copied if verbose else copied[:MAX_COPIED]:
         yield _file_line(file.share, f"{file.name}: {file.reason}")

@@ -10,8 +10,9 @@ SMALL_SHARE = 0.1  # A good layout saves a fifth of a file's time, so this would
 NOTED_SHARE = 0.05
 MAX_NAMED = 4
 LOOP_LINES = 128  # A quarter of a level 1 instruction cache.
-# The share of executed conditional branches that are taken, where the compiler had a profile.
-LAID_OUT_SHARE = 0.25
+# After PGO for this kind of work, few conditional branches are taken, and most of those must be.
+# Stock CPython has 0.17 and 0.7 here, and stock Perl 0.35 and 0.4.
+LAID_OUT_SHARE, REMAINING_SHARE = 0.25, 0.6
 NOTED_UNCOUNTED, MUCH_UNCOUNTED = 0.001, 0.05
 
 
@@ -98,12 +99,16 @@ def _time_elsewhere(time: TimeResult | None, share: float | None) -> Iterator[st
 
 
 def _nothing_to_lay_out(result: OptimizeResult) -> Iterator[str]:
-    before, lines = result.before, result.footprint_before.cache_lines
+    taken, lines = result.before.taken_conditional, result.footprint_before.cache_lines
+    is_laid_out = (
+        taken < LAID_OUT_SHARE * result.before.conditional
+        and result.after.taken_conditional > REMAINING_SHARE * taken
+    )
     if (result.uncounted_time or 0) > 1 - SMALL_SHARE:
         yield "the time is in code that could not be counted or moved"
     elif result.coverage < 1 / 2:
         yield "most of the profile is in functions that were left alone"
     elif lines <= LOOP_LINES and result.uncounted_share < MUCH_UNCOUNTED:
-        yield f"the work is in a few small loops, {lines} cache lines of code, which fit any cache"
-    elif not result.estimated and before.taken_conditional < LAID_OUT_SHARE * before.conditional:
+        yield f"the work is in a few small loops, whose {64 * lines:,} bytes fit any cache"
+    elif is_laid_out:
         yield "the layout already follows the hot paths, as after PGO"

@@ -122,7 +122,7 @@ def test_a_profile_carries_over_to_the_next_release(tree):
     assert_optimized(new, "new.bolt")
 
 
-def test_measure_and_report(tree, system, monkeypatch):
+def test_measure_and_report(tree, monkeypatch):
     monkeypatch.setattr(speedup, "MAX_PAIRS", 6)
     tree.joinpath("bin/app").rename(tree / "bin/<app>")
     said = train("-measure", "-report=page", command=["install/bin/<app>", *ARGUMENTS])
@@ -152,7 +152,7 @@ def test_failed_training_writes_nothing(tree, script, message):
     assert message in train(command=["sh", "-c", script, "{}/bin/app"], status=5).stderr
 
 
-@pytest.mark.parametrize("stage", ["Finding", "lib/libplugin.so", "Training", "Optimizing"])
+@pytest.mark.parametrize("stage", ["Finding", "Training", "lib/libplugin.so: Optimizing"])
 def test_an_interrupt_at_any_stage_leaves_nothing(tree, stage):
     def interrupt(phase, *_):
         if stage in phase:
@@ -187,6 +187,15 @@ def test_ways_back_to_the_input_are_named(tree):
     (tree / "share/app").symlink_to(tree.absolute() / "bin/app")
     said = train(command=["install/bin/app", "9", "9"])
     assert "the link share/app and 1 more: leads to the input" in said.stderr
+
+
+@pytest.mark.skipif(os.geteuid(), reason="needs another user's file")
+def test_a_copy_does_not_get_our_privileges(tree, monkeypatch):
+    shutil.chown(tree / "lib/libunused.so", "nobody")
+    (tree / "lib/libunused.so").chmod(0o4755)
+    monkeypatch.setattr(os, "chown", lambda *_, **__: None)  # As for any user but root.
+    assert "lib/libunused.so: only root can copy its set-user-ID bit" in train().stderr
+    assert Path("fast/lib/libunused.so").stat().st_mode & 0o7777 == 0o755
 
 
 def test_both_runs_read_a_redirected_file(tree):

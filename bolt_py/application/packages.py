@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
+from zipfile import is_zipfile
 
 from bolt_py import pipeline
 from bolt_py.application.launch import check_command
@@ -103,7 +104,7 @@ def check(
 
 
 def open_package(path: Path, scratch: Path) -> Package:
-    if not is_package(path):
+    if not is_package(path) and not is_zipfile(path):
         raise BadInputError(f"{path}: neither a directory nor a wheel")
     package = Tree(path) if path.is_dir() else Wheel(path, Path(mkdtemp(dir=scratch)))
     if not package.files:

@@ -20,13 +20,11 @@ from bolt_py.application.package import (
     search_first,
 )
 from bolt_py.application.scratch import scratch_directory
+from bolt_py.application.tree_losses import describe_paths, describe_privileges
 from bolt_py.application.usage import Usage, observe
 from bolt_py.application.words import redirect
-from bolt_py.elf.binary import read_binary
-from bolt_py.errors import BadInputError, BoltError, OutputError
+from bolt_py.errors import BadInputError, OutputError
 from bolt_py.files import check_outputs, open_input
-
-DT_RPATH, DT_RUNPATH, DT_NEEDED, DT_STRTAB = 15, 29, 1, 5
 
 
 class Tree(Package):
@@ -104,8 +102,9 @@ class Tree(Package):
             with _writing(output):
                 self._copy_to(staged)
             yield replace
-            self.warnings += self._find_ways_back(real)
+            self.warnings += describe_paths(self.root, self._entries, self._used, real)
             with _writing(output):
+                self.warnings += describe_privileges(self.root, self._entries, staged)
                 _copy_attributes(self.root, staged, self.root.stat())
                 staged.rename(real)
 
@@ -148,31 +147,6 @@ class Tree(Package):
                 return directory / os.path.relpath(path, self.root)
         return None
 
-    def _find_ways_back(self, output: Path) -> list[str]:
-        """What works in the input, but in a copy leads to the input or nowhere."""
-        back, broken = [], []
-        for name, status in self._entries.items():
-            if stat.S_ISLNK(status.st_mode) and os.path.exists(self.root / name):
-                text = os.readlink(self.root / name)
-                meant = Path(os.path.normpath((output / name).parent / text))
-                if Path(os.path.realpath(meant)).is_relative_to(self.root):
-                    back.append(f"the link {name}")
-                elif not meant.is_relative_to(output) and not os.path.exists(meant):
-                    broken.append(f"the link {name}")
-        for name in sorted(self._used):
-            with suppress(BoltError):
-                if any(map(self._holds, _search_paths(self.root / name))):
-                    back.append(f"the library path of {name}")
-        advice = f"; put the output in the place of {self.path} to use it"
-        return [
-            f"{found[0]}{f' and {len(found) - 1} more' * (len(found) > 1)}: {problem}{advice}"
-            for found, problem in ((back, "leads to the input"), (broken, "leads nowhere"))
-            if found
-        ]
-
-    def _holds(self, path: str) -> bool:
-        return os.path.isabs(path) and Path(os.path.realpath(path)).is_relative_to(self.root)
-
 
 def _list_entries(root: Path) -> dict[str, os.stat_result]:
     """Each directory comes before what it holds. No symbolic link is followed."""
@@ -213,16 +187,6 @@ def _add_file(path: Path, content: Path) -> None:
     path.unlink(missing_ok=True)
     shutil.copyfile(content, path)
     path.parent.chmod(mode)
-
-
-def _search_paths(path: Path) -> list[str]:
-    binary = read_binary(path)
-    offsets = [
-        at for tag, at, _ in binary.dynamic_entries if tag in (DT_NEEDED, DT_RPATH, DT_RUNPATH)
-    ]
-    strings = binary.dynamic.get(DT_STRTAB, 0)
-    texts = [binary.reader(strings + at, "a library path").string("a path") for at in offsets]
-    return [part for text in texts for part in os.fsdecode(text).split(":")]
 
 
 @contextmanager

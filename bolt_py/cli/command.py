@@ -97,6 +97,9 @@ def _version() -> str:
 @contextmanager
 def _process_settings() -> Iterator[None]:
     def stop(number: int, _: FrameType | None) -> None:
+        for each in STOPPING_SIGNALS:  # A second Ctrl-C must not cut the cleaning up short.
+            if signal.getsignal(each) is stop:
+                signal.signal(each, lambda *_: None)
         raise _Stopped(number)
 
     with ExitStack() as undo:

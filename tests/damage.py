@@ -109,7 +109,7 @@ def pack_map(data):
     if not data.startswith(UNPACKED):
         return data
     data, size = data.removeprefix(UNPACKED), maps.HEADER.size
-    packed = lzma.compress(data[MAP_HEAD:], preset=0)
+    packed = maps._compress(data[MAP_HEAD:])  # So that a sound map keeps its size.
     return data[: size - 8] + pb.words(len(packed)) + data[size:MAP_HEAD] + packed
 
 

@@ -190,7 +190,9 @@ def _instance_finder(
 
     def enter(context: int, site: int) -> int:
         call = code.calls.get(site)
-        return profiles.enter(context, call.places) if call else ROOT
+        if not call:
+            return ROOT
+        return profiles.enter(ROOT if call.body.is_cut_off else context, call.places)
 
     def reach(context: int, address: int) -> int:
         jumps = tail_calls.between(counts.sites[context], address)
@@ -204,7 +206,7 @@ def _instance_finder(
     def instance_at(context: int, probe: Probe) -> Instance:
         body = probe.body
         if (context, body) not in found:
-            outer = reach(context, probe.address)
+            outer = ROOT if body.is_cut_off else reach(context, probe.address)
             found[context, body] = profiles.inside(outer, body.callers, body.function)
         return found[context, body]
 

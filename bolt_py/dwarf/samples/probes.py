@@ -1,7 +1,7 @@
 """The pseudo-probes of `clang -fpseudo-probe-for-profiling`: numbered blocks and calls.
 
 `.pseudo_probe_desc` lists each function's id, the checksum of its graph and its name.
-`.pseudo_probe` has a tree for each function or split-off part, with a node for each inlined call:
+`.pseudo_probe` has trees for each function or split-off part, with a node for each inlined call:
 
     node  = id, number of probes, number of children, probes, (number of the call, node)...
     probe = number, flags, address, [discriminator]
@@ -39,7 +39,7 @@ from bolt_py.lift.program import COLD_NAME
 PROBES, DESCRIPTIONS = ".pseudo_probe", ".pseudo_probe_desc"
 KIND_MASK, BLOCK = 0x0F, 0
 SENTINEL, HAS_DISCRIMINATOR, IS_RELATIVE = 0x20, 0x40, 0x80
-ENTRY_PROBE = 1
+NO_PROBE, ENTRY_PROBE = 0, 1
 MAX_INLINE_DEPTH = 300
 
 
@@ -49,11 +49,9 @@ class Body:
 
     function: str
     callers: tuple[Place, ...]
+    outermost: str  # The function whose tree it is in.
+    is_cut_off: bool  # It was inlined through a call without a probe, and `callers` start there.
     locations: list[Location] = field(default_factory=list)
-
-    @property
-    def outermost(self) -> str:
-        return self.callers[0][0] if self.callers else self.function
 
 
 class Probe(NamedTuple):
@@ -132,27 +130,36 @@ class _Decoder:
         self._probes: list[Probe] = []
         self._address: int | None = None  # None in a tree whose symbol is gone.
         self._symbol: int | None = None  # The id of the one that the next probe counts from.
+        self._last_symbol = 0
+        self._start: int | None = None  # Its address,
+        self._trees: set[str] = set()  # and the functions of its trees so far.
 
     def read_all(self) -> list[Probe]:
         while self._reader.left:
-            self._read_node(())
+            self._read_node(None, 0)
         return self._probes
 
-    def _read_node(self, callers: tuple[Place, ...]) -> None:
+    def _read_node(self, parent: Body | None, depth: int) -> None:
         reader = self._reader
+        call = reader.uleb("a call's number") if parent else NO_PROBE
         identity = reader.integer(8, "a function's id")
         if identity not in self._names:
             raise reader.error(f"probes of a function that {DESCRIPTIONS} does not list")
-        if len(callers) > MAX_INLINE_DEPTH:
+        if depth > MAX_INLINE_DEPTH:
             raise reader.error(f"calls are inlined more than {MAX_INLINE_DEPTH} deep")
-        body = Body(self._names[identity], callers)
-        if not callers:
-            self._symbol = identity
+        name = self._names[identity]
+        if parent is None:
+            body, self._symbol = Body(name, (), name, False), identity
+        elif call == NO_PROBE:
+            body = Body(name, (), parent.outermost, True)
+        else:
+            callers = (*parent.callers, (parent.function, (call, 0)))
+            body = Body(name, callers, parent.outermost, parent.is_cut_off)
         probes, children = reader.uleb("a number of probes"), reader.uleb("a number of calls")
         for _ in range(probes):
             self._read_probe(body)
         for _ in range(children):
-            self._read_node((*callers, (body.function, (reader.uleb("a call's number"), 0))))
+            self._read_node(body, depth + 1)
 
     def _read_probe(self, body: Body) -> None:
         reader = self._reader
@@ -171,15 +178,21 @@ class _Decoder:
             self._probes.append(Probe(self._address, body, location, flags & KIND_MASK != BLOCK))
 
     def _take_start(self, body: Body) -> int | None:
-        """Static functions of one name have their trees and their symbols in the same order."""
+        """The trees of one symbol follow each other; code that lost its inlined call has its own.
+
+        Static functions of one name have their trees and their symbols in the same order.
+        """
         symbol, self._symbol = self._symbol, None
         if symbol is None or not self._starts:
             return self._address
-        if not self._starts.get(symbol):
-            return None
-        start = self._starts[symbol].pop(0)
-        self.anchors[start] = body.outermost
-        return start
+        if symbol != self._last_symbol or body.outermost in self._trees:
+            starts = self._starts.get(symbol)
+            self._start = starts.pop(0) if starts else None
+            self._last_symbol, self._trees = symbol, set()
+        self._trees.add(body.outermost)
+        if self._start is not None and _id_of(body.outermost) == symbol:
+            self.anchors[self._start] = body.outermost
+        return self._start
 
 
 def count_probes(code: ProbeMap, ranges: Ints, branches: Ints) -> Profiles:

@@ -55,11 +55,17 @@ class CodeTable:
     def may_lead_to(self, sites: Ints, codes: Ints) -> Bools:
         """Whether the call at each site may be the one that opened the frame of each code."""
         calls = decode_at(self._program.binary, self._space.addresses(sites))
-        is_direct: Bools = calls.kind == x86.CALL
+        is_direct = calls.kind == x86.CALL
         callees = np.where(is_direct, self._space.codes(calls.target), OUTSIDE)
-        fits: Bools = self.functions(callees) == self.functions(codes)
-        fits |= self.facts(callees) & TAIL_CALLS != 0
-        return fits | ~is_direct
+        at_callee, is_inside = self.facts(callees), codes != OUTSIDE
+        fits: Bools = np.where(
+            is_inside,
+            ~is_direct | (at_callee & TAIL_CALLS != 0),
+            is_direct & (at_callee & INSTRUCTION == 0),  # A PLT stub.
+        )
+        fits |= is_inside & (self.functions(callees) == self.functions(codes))
+        fits[sites == OUTSIDE] = False
+        return fits
 
     def _learn(self, codes: Ints) -> None:
         regions, read = self._program.regions, self._program.binary.read

@@ -174,15 +174,22 @@ class Unwinder:
         sites[leaves] = batch.frames[leaves]
         is_caller = np.ones(len(sites), bool)
         is_caller[leaves] = False
-        # A frame that may be a library's counts if its call is known to run, or fits the next one.
         doubted = np.flatnonzero(batch.guessed & is_caller & (sites != OUTSIDE))
         self.guessed_frames |= bool(len(doubted))
-        doubted = doubted[find(self._called_from, sites[doubted]) < 0]
-        inner = sites[doubted - 1]
-        fits = (inner != OUTSIDE) & self._code.may_lead_to(sites[doubted], inner)
-        sites[doubted[~fits]] = OUTSIDE
+        sites[doubted[~self._are_plausible(sites, is_caller, doubted)]] = OUTSIDE
         is_caller[1:] &= (sites[1:] != OUTSIDE) | (sites[:-1] != OUTSIDE)
         return sites[is_caller], count_in_runs(is_caller, batch.lengths)
+
+    def _are_plausible(self, sites: Ints, is_caller: Bools, frames: Ints) -> Bools:
+        """Frames that may be a library's are the binary's if their calls are known to run, or if
+        they fit a frame next to them.
+        """
+        plausible = find(self._called_from, sites[frames]) >= 0
+        frames = frames[~plausible]
+        outer = np.append(sites * is_caller, OUTSIDE)[frames + 1]
+        fits = self._code.may_lead_to(sites[frames], sites[frames - 1])
+        plausible[~plausible] = fits | self._code.may_lead_to(outer, sites[frames])
+        return plausible
 
 
 class _CallStacks:

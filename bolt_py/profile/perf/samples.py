@@ -17,6 +17,8 @@ Words = NDArray[np.uint64]
 ENTRY_SIZE = 24  # from, to, flags
 MAX_RECORD_SIZE = 0xFFFF
 USER_SPACE_END = 1 << 63
+CHAIN_MARKS = (-32, -128, -512, -640, -2048, -2176, -2560)  # Whose frames follow: PERF_CONTEXT_*.
+LOWEST_MARK = 2**64 - 4095
 
 _BEFORE_ID = pe.SAMPLE_IP | pe.SAMPLE_TID | pe.SAMPLE_TIME | pe.SAMPLE_ADDR
 _AFTER_TIME = pe.SAMPLE_ADDR | pe.SAMPLE_ID | pe.SAMPLE_STREAM_ID | pe.SAMPLE_CPU | pe.SAMPLE_PERIOD
@@ -47,8 +49,12 @@ class Samples:
         places = 8 * spread(np.zeros_like(lengths), lengths)
         places += np.repeat(self.chain_offsets[chosen], lengths)
         words = windows(self.data, "<u8")[places].view(np.uint64)
-        # The marks that separate the parts of a chain are negative numbers too.
         wanted = words < USER_SPACE_END
+        # perf discards a chain that has run into a small negative number other than its marks.
+        is_junk = words >= LOWEST_MARK
+        is_junk[is_junk] = ~np.isin(words[is_junk].view(np.int64), CHAIN_MARKS)
+        if is_junk.any():
+            wanted &= np.repeat(count_in_runs(is_junk, lengths) == 0, lengths)
         return words[wanted], count_in_runs(wanted, lengths)
 
     def entries(self, chosen: Bools) -> list[Words]:

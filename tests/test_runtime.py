@@ -88,6 +88,13 @@ def test_processes_share_a_bank_when_the_file_cannot_grow(app):
     assert calls(app.counters) == 40 and banks(app.counters) == 2
 
 
+def test_processes_share_a_bank_when_the_disk_fills_up(app, tmp_path):
+    script = 'mount -t tmpfs -o size=300k none "${2%/*}"; "$1" children 10 9; cp "$2" "$3"'
+    paths = app.path, app.counters, tmp_path / "copy"
+    assert run(tool("unshare"), "-rm", "sh", "-ec", script, "sh", *paths).stderr == ""
+    assert calls(tmp_path / "copy") == 90 and banks(tmp_path / "copy") < 9
+
+
 @pytest.mark.parametrize("size", [0, 100, 8192])
 def test_a_file_size_limit_is_reported_once(app, size):
     done = run(app.path, "children", 10, 4, preexec_fn=limit_size(size))

@@ -63,7 +63,7 @@ foreign:
 
 described:
     mov r12d, {common_bank}
-    call extend                     # A hole, until a process needs it.
+    call extend                     # A hole, for now.
     jnz no_room
     call map_bank
     js not_usable
@@ -80,6 +80,13 @@ has_common:
     call choose_bank
     cmp r12, {max_banks}
     jae join_common
+    test r12d, r12d
+    jz own_bank
+    push r12                        # With several processes, the common bank gets its space first.
+    mov r12d, {common_bank}
+    call reserve
+    pop r12
+own_bank:
     call reserve
     jnz join_common
     call map_bank

@@ -21,7 +21,7 @@ from profgen import (
     profgen,
     with_frame_addresses,
 )
-from toolchain import PROGRAMS, ROOT, build, run, tool
+from toolchain import PROGRAMS, ROOT, build, run, tool, train
 
 JAVASCRIPT, DUKTAPE = ROOT / "samples" / "javascript", Path("/usr/share/duktape")
 # A program's compiler, its main source, other inputs, and its arguments for training.
@@ -125,11 +125,13 @@ def rebuild_with_gcc(directory: Path) -> None:
         run(tool("bolt"), app, "-o", f"{app}-bolt", "--", app, *training)
         return Path(f"{app}-bolt")
 
+    def with_profile(name: str, source: Path) -> Path:
+        profile = converted(plain, source, f".{name}", "--profile-format=gcov")
+        return gcc(name, f"-fauto-profile={profile}")
+
     plain, training = gcc("plain", "-g"), SUBJECTS["duktape"][3]
-    data = recorded("duktape", plain, ".data", "-n", 2 * SAMPLES)
-    sampled = gcc(
-        "sampled", f"-fauto-profile={converted(plain, data, '.afdo', '--profile-format=gcov')}"
-    )
+    sampled = with_profile("sampled", recorded("duktape", plain, ".data", "-n", 2 * SAMPLES))
+    exact = with_profile("exact", train(plain, *training))
     names = ["-dumpbase", directory / "counts"]  # So that both builds agree on the counts' file.
     if not (directory / "counted").exists():
         run(gcc("counting", "-fprofile-generate", *names), *training)
@@ -138,6 +140,7 @@ def rebuild_with_gcc(directory: Path) -> None:
         "bolt-py alone": with_bolt(plain),
         "`-fauto-profile`": sampled,
         "`-fauto-profile`, then bolt-py": with_bolt(sampled),
+        "`-fauto-profile` from a counter file": exact,
         "`-fprofile-use`": counted,
         "`-fprofile-use`, then bolt-py": with_bolt(counted),
     }.items():

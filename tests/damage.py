@@ -205,7 +205,7 @@ class Samples:
         build(sources, path, "-fpseudo-probe-for-profiling", compiler="clang")
         binary = read_binary(path)
         section, code = binary.section(".pseudo_probe"), binary.section(".text")
-        ranges = np.array([(code.address, code.end - 1, 10)])
+        ranges = np.array([(at, at + 15, 10) for at in range(code.address, code.end, 16)])
 
         def parse(content):
             data = bytearray(binary.data)

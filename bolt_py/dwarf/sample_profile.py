@@ -40,7 +40,7 @@ def build_sample_profile(
 ) -> SampleProfile:
     """For clang, by pseudo-probes if the binary has them."""
     if has_probes(binary):
-        probes = read_probes(binary)
+        probes = read_probes(binary, _addresses(ranges, branches))
         records = flat_records(count_probes(probes, ranges, branches))
         return _for_clang(binary, records, probes.checksums, [])
     functions, warnings = read_functions(binary, _addresses(ranges, branches), workers)
@@ -53,12 +53,16 @@ def build_context_profile(
 ) -> SampleProfile:
     """The same, with each calling context apart."""
     binary, warnings, checksums = program.binary, list[str](), dict[str, int]()
+    counted = _addresses(counts.ranges[:, 1:], counts.calls[:, 1:])
+    addresses = joined([counted, ints(counts.sites)])
     if has_probes(binary):
-        probes, tail_calls = read_probes(binary), TailCalls(program, counts.calls[:, 1:3])
+        probes, tail_calls = (
+            read_probes(binary, addresses),
+            TailCalls(program, counts.calls[:, 1:3]),
+        )
         profiles, checksums = count_probes_in_contexts(probes, counts, tail_calls), probes.checksums
     else:
-        addresses = [_addresses(counts.ranges[:, 1:], counts.calls[:, 1:]), ints(counts.sites)]
-        functions, warnings = read_functions(binary, joined(addresses), workers)
+        functions, warnings = read_functions(binary, addresses, workers)
         profiles = count_lines_in_contexts(map_lines_for_clang(binary, functions), counts)
     profiles.merge_cold()
     return _for_clang(binary, context_records(profiles), checksums, warnings)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bolt_py.arrays import Ints, ints
+from bolt_py.arrays import Ints, distinct, ints
 from bolt_py.dwarf.samples.model import (
     Location,
     Place,
@@ -82,19 +82,24 @@ def has_probes(binary: Binary) -> bool:
     return bool(binary.section(PROBES) and binary.section(DESCRIPTIONS))
 
 
-def read_probes(binary: Binary) -> ProbeMap:
+def read_probes(binary: Binary, addresses: Ints) -> ProbeMap:
+    """The probes of the functions that hold the addresses, with all their parts."""
     symbols, sections = read_symbols(binary, c.SHT_SYMTAB), DebugSections(binary)
-    starts, entries = defaultdict(list), dict[int, str]()
-    for index in np.flatnonzero(symbols.is_function).tolist():
-        name, address = symbols.name(index), int(symbols.values[index])
-        starts[_id_of(name)].append(address)
-        if not COLD_NAME.search(name):
-            entries.setdefault(address, canonical(name))
-    if not starts:
+    rows, addresses = np.flatnonzero(symbols.is_function), distinct(addresses)
+    if not len(rows):
         raise BadInputError(
             f"{binary.path}: its pseudo-probes count from symbols, and it has none; "
             "use the file as it was before stripping"
         )
+    firsts, sizes = symbols.values[rows], symbols.entries["size"][rows]
+    is_profiled = addresses.searchsorted(firsts + sizes) > addresses.searchsorted(firsts)
+    wanted = {COLD_NAME.sub("", symbols.name(row)) for row in rows[is_profiled].tolist()}
+    starts, entries = defaultdict(list), dict[int, str]()
+    for name, address in zip(map(symbols.name, rows.tolist()), firsts.tolist()):
+        if COLD_NAME.sub("", name) in wanted:
+            starts[_id_of(name)].append(address)
+        if name in wanted:
+            entries.setdefault(address, canonical(name))
     try:
         names, checksums = _read_descriptions(sections.reader(DESCRIPTIONS, 0, "a function"))
         decoder = _Decoder(sections.reader(PROBES, 0, "a function"), names, starts)
@@ -128,8 +133,9 @@ class _Decoder:
         self._names = names
         self._starts = starts
         self._probes: list[Probe] = []
-        self._address: int | None = None  # None in a tree whose symbol is gone.
+        self._address: int | None = None  # None in a tree that is not wanted.
         self._symbol: int | None = None  # The id of the one that the next probe counts from.
+        self._has_addresses = False
         self._last_symbol = 0
         self._start: int | None = None  # Its address,
         self._trees: set[str] = set()  # and the functions of its trees so far.
@@ -170,7 +176,7 @@ class _Decoder:
         elif flags & SENTINEL:
             self._symbol = reader.integer(8, "a symbol's id")
         else:  # Before clang 16, a tree began with an address, or went on from the tree before.
-            self._address, self._symbol, self._starts = reader.integer(8, "an address"), None, {}
+            self._address, self._has_addresses = reader.integer(8, "an address"), True
         discriminator = reader.uleb("a discriminator") if flags & HAS_DISCRIMINATOR else 0
         if not flags & SENTINEL and self._address is not None and 0 < self._address < MAX_ADDRESS:
             location = number, discriminator
@@ -183,7 +189,7 @@ class _Decoder:
         Static functions of one name have their trees and their symbols in the same order.
         """
         symbol, self._symbol = self._symbol, None
-        if symbol is None or not self._starts:
+        if symbol is None or self._has_addresses:
             return self._address
         if symbol != self._last_symbol or body.outermost in self._trees:
             starts = self._starts.get(symbol)

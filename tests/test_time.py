@@ -1,5 +1,6 @@
 """Where a command's time goes, what the summary makes of it, and servers."""
 
+import json
 import os
 import re
 import shlex
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 from applications import build_tree
 from commands import PROGRAM, call, entries
-from toolchain import build, run, tool
+from toolchain import build, run, tool, train
 
 import bolt_py
 from bolt_py.application import sampler, speedup
@@ -44,6 +45,15 @@ int main(void) {
     repeat(kernel);
     if (fork()) wait(0); else repeat(made);
 }
+"""
+# Functions with neither a size nor an FDE, which take all the time.
+UNBOUNDED = """.globl step{0}; .type step{0}, @function; .p2align 5; step{0}: mov $3000, %ecx
+1: lea 1(%rdi,%rdi,4), %rdi; dec %ecx; jnz 1b; jmp step{1}
+"""
+LAST_STEP = 'step300: mov %rdi, %rax; ret; .section .note.GNU-stack, "", @progbits\n'
+CALLS_STEPS = """
+long step0(long);
+int main(void) { long x = 0; for (int i = 0; i < 100; i++) x = step0(x); return x == 1; }
 """
 
 
@@ -97,6 +107,22 @@ def test_reasons_to_expect_no_gain():
         )
         reasons = explain_no_gain(replace(large, before=before, after=after))
         assert ["PGO" in reason for reason in reasons] == [True] * is_laid_out
+
+
+@pytest.mark.parametrize("way", ["training", "counters", "fdata"])
+def test_code_without_counters_is_never_hidden(way):
+    Path("steps.s").write_text("".join(UNBOUNDED.format(n, n + 1) for n in range(300)) + LAST_STEP)
+    app = build(CALLS_STEPS, Path("app"), "steps.s")
+    if way == "training":
+        said = call("bolt", app, "-o=out", "-stats-json=stats", "--", "{}")
+        assert json.loads(Path("stats").read_text())["uncounted_time"] > 0.9
+        assert "no gain: the time is in code that could not be counted" in said.stdout
+    else:
+        call("merge-fdata", train(app).rename("counters"), "-o=fdata")
+        said = call("bolt", app, "-o=out", "-data", way)
+    assert (
+        re.search(r"not counted +9\d\.\d% of the code", said.stdout) and "100.0%" not in said.stdout
+    )
 
 
 def test_measure_counts_a_daemons_time(monkeypatch):

@@ -87,6 +87,12 @@ def test_a_file_that_cannot_be_rewritten_is_copied(tree):
     assert "lib/libwork.so.1.0 is copied as it is: a Go binary" in said.stderr
 
 
+def test_a_pattern_need_match_in_one_file_only(tree):
+    assert "matches" not in train("-skip-funcs=work_step", "-save-profile=saved").stderr
+    said = call("bolt", tree, "-data=saved", "-o=again", "-skip-funcs=work_step,mispelt")
+    assert "mispelt" in said.stderr
+
+
 def test_a_saved_profile_gives_the_same_tree(tree):
     train("-save-profile=saved")
     call("bolt", "install", "-data=saved", "-o=again")

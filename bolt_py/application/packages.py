@@ -164,12 +164,17 @@ def _require_one(package: Package, candidates: list[Candidate], files: list[File
 
 
 def _gather_warnings(files: list[FileResult], candidates: list[Candidate]) -> list[str]:
-    warnings = []
-    for file, candidate in zip(files, candidates):
-        if candidate.error:
-            warnings.append(f"{file.name} is copied as it is: {file.reason}")
-        warnings += [f"{file.name}: {text}" for text in file.result.warnings] if file.result else []
-    return warnings
+    """A pattern is meant for some files only, so it is in doubt only if each file misses one."""
+    failed = [file for file, candidate in zip(files, candidates) if candidate.error]
+    said = {file.name: file.result.warnings for file in files if file.result}
+    satisfied = tuple(
+        flag
+        for flag in ("-skip-funcs:", "-funcs:")
+        if not all(any(text.startswith(flag) for text in texts) for texts in said.values())
+    )
+    return [f"{file.name} is copied as it is: {file.reason}" for file in failed] + [
+        f"{name}: {text}" for name in said for text in said[name] if not text.startswith(satisfied)
+    ]
 
 
 def _write_report(

@@ -25,7 +25,7 @@ class AggregateOptions:
     context_sensitive: bool = False
     """In an `llvm-sample` profile, keep each calling context apart."""
     gcov_version: int | None = None
-    """The version of a `gcov` profile; None gives the default."""
+    """The version of a `gcov` profile; None gives that of the GCC that built the binary."""
 
 
 @dataclass(frozen=True, kw_only=True)

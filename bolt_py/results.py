@@ -17,7 +17,7 @@ class AggregateResult:
     """Traces, or samples without branch stacks, that lie outside its functions."""
     has_branches: bool
     records: int
-    """Lines of fdata, or functions of a sample profile."""
+    """Lines of fdata, or functions or contexts of a sample profile."""
     wrapped_share: float | None = None
     """Of a sample profile's counts, the share on line offsets that wrapped around."""
     warnings: tuple[str, ...] = ()

@@ -77,4 +77,4 @@ def run_aggregation(arguments: Arguments, console: Console) -> None:
             shutil.copyfileobj(profile, copy)
     write_stats(arguments, result)
     console.warn(result.warnings)
-    console.summarize(describe_aggregation(result, output))
+    console.summarize(describe_aggregation(result, output, options.context_sensitive))

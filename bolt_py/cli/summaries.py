@@ -36,7 +36,9 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def describe_aggregation(result: AggregateResult, output: Path) -> Iterator[str]:
+def describe_aggregation(
+    result: AggregateResult, output: Path, has_contexts: bool = False
+) -> Iterator[str]:
     if result.samples:
         yield row("samples", f"{result.samples:,}; {result.ignored:,} ignored (other processes)")
     if result.entries:
@@ -53,7 +55,7 @@ def describe_aggregation(result: AggregateResult, output: Path) -> Iterator[str]
     if result.wrapped_share is not None:
         yield row("wrapped offsets", f"{result.wrapped_share:.1%} of the counts")
         yield row("", "offsets such as 65516 are code on line 0 or above its function; no harm")
-    unit = "record" if result.wrapped_share is None else "function"
+    unit = "record" if result.wrapped_share is None else "context" if has_contexts else "function"
     yield row("wrote", f"{output}, {count(result.records, unit)}")
 
 

@@ -8,8 +8,8 @@ from bolt_py.elf.binary import Binary, read_binary
 from bolt_py.elf.refusals import check_supported
 from bolt_py.errors import BadInputError
 from bolt_py.files import PathLike, as_paths, check_outputs, open_output
+from bolt_py.ir.reasons import Reason
 from bolt_py.lift.program import Program, read_program
-from bolt_py.lift.regions import UNBOUNDED
 from bolt_py.options import AggregateOptions
 from bolt_py.origin.image import as_original
 from bolt_py.origin.new_code import read_new_code
@@ -164,7 +164,9 @@ def _why_nothing_fits(elf: Binary, profile: AddressProfile, is_recorded: bool) -
 def _trace_warnings(found: Aggregation) -> list[str]:
     warnings = undescribed_warnings(found.profile)
     # Every program has a few of those in its start-up code.
-    if doubts := [f"{name}: {why}" for name, why in found.doubts.items() if why != UNBOUNDED]:
+    if doubts := [
+        f"{name}: {why}" for name, why in found.doubts.items() if why != Reason.UNBOUNDED.value
+    ]:
         warnings.append(f"{len(doubts)} functions were left alone, such as {'; '.join(doubts[:3])}")
     if found.mismatching > MAX_MISMATCHING_SHARE * found.traces:
         share = found.mismatching / found.traces

@@ -6,25 +6,24 @@ from pathlib import Path
 from bolt_py.elf.binary import Binary, parse_binary, read_binary
 from bolt_py.elf.refusals import read_input
 from bolt_py.elf.segment_builder import find_room
-from bolt_py.errors import BadInputError, OutputError, UnsupportedError
-from bolt_py.files import PathLike, check_outputs, open_output
+from bolt_py.errors import OutputError
+from bolt_py.files import PathLike, check_outputs, open_output, write_binary
 from bolt_py.instrumenter.build import build_instrumented, instrument_functions
 from bolt_py.instrumenter.runtime import counter_path
-from bolt_py.lift.program import Program, read_program
+from bolt_py.lift.program import read_program
+from bolt_py.lift.selection import read_selection
 from bolt_py.optimizer import fitness
+from bolt_py.optimizer.budget import allot_room
 from bolt_py.optimizer.build import build_optimized
+from bolt_py.optimizer.callees import choose_inlining
 from bolt_py.optimizer.functions import optimize_functions
+from bolt_py.optimizer.policy import settle_policy
+from bolt_py.optimizer.setting import Setting
 from bolt_py.options import InstrumentOptions, OptimizeOptions
-from bolt_py.profile import sources
-from bolt_py.profile.addresses import undescribed_warnings
-from bolt_py.profile.counts import group_records
-from bolt_py.profile.model import Recording
-from bolt_py.report import statistics
-from bolt_py.results import (
-    CheckResult,
-    InstrumentResult,
-    OptimizeResult,
-)
+from bolt_py.profile.fitting import fit_profile, open_profile
+from bolt_py.report import summary
+from bolt_py.results import CheckResult, InstrumentResult, OptimizeResult
+from bolt_py.safety.permits import find_permits
 from bolt_py.workers import Progress, Workers
 
 OPTIMIZED_GROWTH, INSTRUMENTED_GROWTH = 2, 6  # Room to look for, as a multiple of the code.
@@ -38,28 +37,20 @@ def instrument(
     progress: Progress | None = None,
 ) -> InstrumentResult:
     """Write a copy of `binary` that counts its edges in `options.counter_file`."""
-    options = options or InstrumentOptions()
+    options, output = options or InstrumentOptions(), Path(output)
     workers = Workers(options.thread_count, progress)
-    check_outputs([Path(output)], [Path(binary)])
-    counter_file = os.fsdecode(counter_path(options))
-    if not options.append_pid and os.path.realpath(counter_file) == os.path.realpath(output):
-        raise OutputError(f"{output}: this output is also the counter file; choose another name")
+    check_outputs([output], [Path(binary)])
+    _check_counter_file(options, output)
     elf = read_input(binary)
     room = _find_room(elf, INSTRUMENTED_GROWTH)
-    program = read_program(elf, workers)
-    work = instrument_functions(program, options, workers)
-    data, warnings = build_instrumented(program, work, options, room)
-    _write_binary(elf, Path(output), data)
-    return InstrumentResult(
-        functions=len(work.functions.fragments),
-        counters=work.functions.counters,
-        counter_file=counter_file,
-        left_alone=tuple(
-            statistics.describe_function(program, index, reason=reason)
-            for index, reason in sorted(work.functions.doubts.items())
-        ),
-        warnings=tuple(warnings + _frame_warnings(program)),
-    )
+    permits = find_permits(read_program(elf, workers))
+    selection = read_selection(permits.program, options.skip_functions, options.only_functions)
+    work = instrument_functions(permits, selection, workers)
+    data, warnings = build_instrumented(permits.program, work, options, room)
+    result = summary.of_instrumenting(permits.program, work, options, selection.warnings + warnings)
+    del permits, work  # The verifier needs the memory, and must not need anything else.
+    checked = _verify(elf, parse_binary(output, data), workers)  # Before anything is written.
+    return summary.conclude(result, checked, write_binary(output, data, elf.path, privileged=False))
 
 
 def optimize(
@@ -71,59 +62,38 @@ def optimize(
     progress: Progress | None = None,
 ) -> OptimizeResult:
     """Write a faster copy of `binary`. `profile` is fdata, a counter file or perf.data."""
-    options, profile = options or OptimizeOptions(), Path(profile)
+    options, profile, output = options or OptimizeOptions(), Path(profile), Path(output)
     workers = Workers(options.thread_count, progress)
-    check_outputs([Path(output), *filter(None, [options.report])], [Path(binary), profile])
+    inputs = [Path(binary), profile, *filter(None, [options.profiled_binary])]
+    check_outputs([output, *filter(None, [options.report])], inputs)
     elf = read_input(binary)
     room = _find_room(elf, OPTIMIZED_GROWTH)
-    source = sources.read_source(elf, profile, options.ignore_build_id, workers)
-    warnings = list(source.warnings) if isinstance(source, Recording) else []
+    source = open_profile(
+        elf, profile, options, workers
+    )  # A bad one is refused before the long work.
     program = read_program(elf, workers)
-    counts = sources.apply_source(program, source, workers).bounded()
+    permits = find_permits(program)  # From the bytes alone; the profile has no say.
+    selection = read_selection(program, options.skip_functions, options.only_functions)
+    fitted = fit_profile(program, profile, source, options, workers)
     del source
-    warnings += undescribed_warnings(counts)
-    if not counts.total:
-        hint = f": {warnings[-1]}" if counts.undescribed else ""
-        raise BadInputError(f"{profile}: the profile holds no counts for {elf.path}{hint}")
-    records = group_records(program, counts)
-    outcomes = optimize_functions(program, records, options, counts.is_sampled, workers)
-    stale = fitness.stale_share(counts, records, outcomes)
-    warnings += fitness.check_stale(program, profile, stale, options.ignore_build_id)
-    warnings += fitness.check_thin(profile, counts) + _frame_warnings(program)
-    outcomes, spared = fitness.spare_laid_out(profile, outcomes)
-    warnings += spared
-    moved = [outcome for outcome in outcomes if not outcome.reason]
-    if not moved:
-        reason = outcomes[0].reason if outcomes else "the profile names none of them"
-        raise UnsupportedError(f"{elf.path}: no function can be moved: {reason}")
-    built = build_optimized(program, outcomes, options, counts.is_sampled, room, workers)
-    shares = {index: weight / counts.total for index, weight in records.weights.items()}
-    functions = statistics.list_functions(program, outcomes, built.placement, shares)
-    heat = statistics.gather_heat(moved, built.placement)
-    del program  # The verifier needs the memory, and must not need anything else.
-    checked = _verify(elf, parse_binary(Path(output), built.data), workers)  # Before writing.
-    result = OptimizeResult(
-        functions=functions,
-        functions_moved=len(moved),
-        bytes_moved=built.placement.end - built.placement.start,
-        coverage=sum(shares[outcome.index] for outcome in moved),
-        stale_share=stale,
-        estimated=counts.is_sampled,
-        before=statistics.sum_branches(outcome.before for outcome in moved),
-        after=statistics.sum_branches(outcome.after for outcome in moved),
-        footprint_before=statistics.measure_footprint(heat.old_addresses, heat),
-        footprint_after=statistics.measure_footprint(heat.new_addresses, heat),
-        input_size=len(elf.data),
-        output_size=len(built.data),
-        checked=checked,
-        warnings=tuple(warnings + built.warnings),
+    policy = settle_policy(options, fitted.records, elf, room)
+    inlining = choose_inlining(permits, fitted.records, selection, policy, workers)
+    setting = Setting(
+        permits, policy, inlining, allot_room(program, fitted.records, inlining, policy)
     )
-    _write_binary(elf, Path(output), built.data)
+    outcomes = optimize_functions(setting, fitted.records, selection, workers)
+    judged = fitness.judge(program, fitted, outcomes, options)
+    built = build_optimized(setting, selection, judged.outcomes, room, output, workers)
+    result, heat = summary.of_optimizing(setting, selection, fitted, judged, built)
+    rewritten, debug_files = built.binary, built.debug_files
+    del program, permits, setting, fitted, outcomes, judged, built  # As above.
+    checked = _verify(elf, rewritten, workers)  # Before anything is written.
+    _write_files(debug_files)
+    result = summary.conclude(result, checked, write_binary(output, rewritten.data, elf.path))
     if options.report:
         from bolt_py.report.html import render_report
 
-        with open_output(options.report) as file:
-            file.write(render_report(elf.path.name, result, heat))
+        _write_files({options.report: render_report(elf.path.name, result, heat)})
     return result
 
 
@@ -134,9 +104,15 @@ def check(
     thread_count: int | None = None,
     progress: Progress | None = None,
 ) -> CheckResult:
-    """Verify an optimized file against its input. Raises VerificationError if they disagree."""
+    """Verify an output against its input. Raises VerificationError if they disagree."""
     files = read_binary(Path(binary)), read_binary(Path(optimized))
     return _verify(*files, Workers(thread_count, progress))
+
+
+def _check_counter_file(options: InstrumentOptions, output: Path) -> None:
+    counter_file = os.fsdecode(counter_path(options))
+    if not options.append_pid and os.path.realpath(counter_file) == os.path.realpath(output):
+        raise OutputError(f"{output}: this output is also the counter file; choose another name")
 
 
 def _find_room(binary: Binary, growth: int) -> tuple[int, int]:
@@ -150,15 +126,7 @@ def _verify(original: Binary, output: Binary, workers: Workers) -> CheckResult:
     return CheckResult(instructions=verified.instructions, patches=verified.patches)
 
 
-def _write_binary(original: Binary, path: Path, data: bytes) -> None:
-    with open_output(path, original.path.stat().st_mode & 0o777 | 0o200) as file:
-        file.write(data)
-
-
-def _frame_warnings(program: Program) -> list[str]:
-    problems = program.frame.problems
-    return (
-        [f"{len(problems)} unwind records were passed over; first: {problems[0]}"]
-        if problems
-        else []
-    )
+def _write_files(contents: dict[Path, bytes]) -> None:
+    for path, content in contents.items():
+        with open_output(path) as file:
+            file.write(content)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bolt_py.elf.demangle import demangle
+from bolt_py.ir.reasons import Reason
 from bolt_py.report import advice
 from bolt_py.results import (
     AggregateResult,
@@ -141,16 +142,12 @@ def describe_measurement(result: "MeasureResult") -> Iterator[str]:
 
 
 def _left_alone(functions: Sequence[FunctionResult], verbose: bool) -> Iterator[str]:
-    from bolt_py.lift.cfg import DATA_IN_CODE
-    from bolt_py.lift.regions import STUB
-    from bolt_py.optimizer.budget import NEGLIGIBLE
-
-    unremarkable = ("",) if verbose else ("", STUB, NEGLIGIBLE)
+    unremarkable = ("",) if verbose else ("", Reason.STUB.value, Reason.NEGLIGIBLE.value)
     left = [each for each in functions if each.reason not in unremarkable]
     if not left:
         return
     share = sum(function.share for function in left)
-    with_data = sum(function.reason.startswith(DATA_IN_CODE) for function in left)
+    with_data = sum(function.reason.startswith(Reason.DATA_IN_CODE.value) for function in left)
     text = f"{count(len(left), 'function')}, {share:.1%} of the profile"
     yield row("left alone", text + f"; {with_data:,} with data inside the code" * (with_data > 0))
     for function in left if verbose else [f for f in left[:MAX_LISTED] if f.share >= LISTED_SHARE]:

@@ -95,7 +95,7 @@ def plan_debug_information(
 def _list_fragments(program: Program, placement: Placement) -> Ints:
     """Rows of start, end and old entry. The stretches that begin a function's copy come first."""
     stretches = find_stretches(program, placement)
-    hosts = ints([f.function if f.door >= 0 else -1 for f in placement.fragments] + [-1])
+    hosts = ints([f.function if f.entry >= 0 else -1 for f in placement.fragments] + [-1])
     is_entry = stretches.is_called | (hosts[stretches.fragments] == stretches.functions)
     entries = program.regions.starts[stretches.functions]
     rows = np.column_stack([stretches.starts, stretches.ends, entries])

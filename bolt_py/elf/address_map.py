@@ -68,7 +68,10 @@ COUNTER, LOOKUP, TABLE, LANDING, RUNTIME = list(Piece)[10:]
 ENTRY, DISPLACEMENT, TABLE_ENTRY, POINTER, IMMEDIATE = Patch
 PATCH_SIZES = (5, 4, 4, 8, 4)
 
-_no_pairs, _no_triples = (partial(np.zeros, (0, width), np.int64) for width in (2, 3))
+
+def _no_pairs() -> Ints:
+    return np.zeros((0, 2), np.int64)
+
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ class AddressMap:
     parts: Ints = field(default_factory=_no_pairs)  # Rows of an entry, and a cold part of it.
     overwritten: bytes = b""  # What each entry patch replaced. Version 1 lacks it.
     input_build_id: bytes = b""  # As is the next: recordings name the input by these.
-    input_code: Ints = field(default_factory=_no_triples)  # Rows of file offset, address, size.
+    input_code: Ints = field(default_factory=lambda: np.zeros((0, 3), np.int64))  # Rows of file offset, address, size.
     version: int = VERSION
 
     @property
@@ -105,7 +108,7 @@ class AddressMap:
         packed = _compress(tables).ljust(len(tables) // MAX_EXPANSION + 1, b"\0")
         counts = len(self.pieces), len(self.patches), len(packed)
         header = HEADER.pack(MAP_MAGIC, VERSION, self.input_digest, self.code_address, *counts)
-        more = map(len, (self.inlined, self.parts, self.input_code, self.input_build_id))
+        more = *map(len, (self.inlined, self.parts, self.input_code)), len(self.input_build_id)
         return header + MORE_COUNTS.pack(*more) + packed
 
 

@@ -1,44 +1,59 @@
 """The call frame program and the call sites of a fragment: each piece keeps its origin's."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
 from bolt_py.elf import cfi
-from bolt_py.elf.address_map import BRANCH, COPY, JUMP, PADDING
+from bolt_py.elf.address_map import COPY, COUNTER
 from bolt_py.elf.lsda import CallSite
 from bolt_py.emit.fragment import Frame
-from bolt_py.lift.function import Unwind
+from bolt_py.ir.function import Function, Unwind
 
 SITES_PER_FRAME = 4
-Piece = tuple[int, int, int, int, Any]  # Kind, size, origin, offset, detail.
+EVERYWHERE = [CallSite(0, 1 << 62, 0, ())]  # Exceptions pass through code that has no LSDA.
+# Kind, size, origin, offset, detail, and the function with its context.
+Placed = tuple[int, int, int, int, Any, tuple[Function, int]]
 
 
-def describe_fragment(unwind: Unwind, pieces: list[Piece], is_unwound: bool) -> list[Frame]:
+def describe_fragment(
+    pieces: list[Placed], pad_at: Callable[[int], int], is_often_unwound: bool
+) -> list[Frame]:
     """Unwinders read an FDE and an LSDA from their start, so where that is hot they are short."""
-    if not is_unwound:
-        return [_describe(unwind, pieces)] if pieces else []
-    marks = [site.start for site in _call_sites(unwind.sites, pieces)[::SITES_PER_FRAME]][1:]
+    if not is_often_unwound:
+        return [_describe(pieces, pad_at)] if pieces else []
+    marks = [site.start for site in _call_sites(pieces)[::SITES_PER_FRAME]][1:]
     offsets = [piece[3] for piece in pieces]
     cuts = sorted({0, len(pieces), *(bisect_left(offsets, mark) for mark in marks)})
     frames = []
     for first, end in pairwise(cuts):
         start = offsets[first]
-        stretch = [(*piece[:3], piece[3] - start, piece[4]) for piece in pieces[first:end]]
-        frames.append(_describe(unwind, stretch)._replace(offset=start))
+        stretch = [(*piece[:3], piece[3] - start, *piece[4:]) for piece in pieces[first:end]]
+        frames.append(_describe(stretch, pad_at)._replace(offset=start))  # type: ignore[arg-type]
     return frames
 
 
-def _describe(unwind: Unwind, pieces: list[Piece]) -> Frame:
+def _unwind_of(function: Function) -> Unwind:
+    assert function.unwind, "only functions with unwind data share a fragment with one"
+    return function.unwind
+
+
+def _describe(pieces: list[Placed], pad_at: Callable[[int], int]) -> Frame:
     size = pieces[-1][3] + pieces[-1][1]
-    frame = Frame(0, size, encode_rows(_rows(unwind, pieces)), unwind.personality)
-    if not unwind.sites:
+    unwinds = [_unwind_of(f) for f in {id(p[5][0]): p[5][0] for p in pieces}.values()]
+    leading = max(
+        unwinds, key=lambda u: (bool(u.types.types or u.types.specifications), bool(u.sites))
+    )
+    frame = Frame(0, size, encode_rows(_rows(pieces)), leading.personality)
+    if not leading.sites or (sites := _call_sites(pieces)) == [CallSite(0, size, 0, ())]:
         return frame
-    sites = _call_sites(unwind.sites, pieces)
-    passes_through = sites == [CallSite(0, size, 0, ())]
-    return frame if passes_through else frame._replace(sites=sites, types=unwind.types)
+    sites = [
+        CallSite(*site[:2], site.landing_pad and pad_at(site.landing_pad), site.filters)
+        for site in sites
+    ]
+    return frame._replace(sites=sites, types=leading.types)
 
 
 def encode_rows(rows: Iterable[tuple[int, cfi.Row]]) -> bytes:
@@ -59,34 +74,35 @@ def deepened(row: cfi.Row, depth: int) -> cfi.Row:
     return cfi.Row(cfi.RSP, row.cfa_offset + depth, *row[2:])
 
 
-def _rows(unwind: Unwind, pieces: list[Piece]) -> Iterator[tuple[int, cfi.Row]]:
-    starts, rows = [*unwind.starts, 1 << 64], unwind.rows
-    index, shown = 0, -1
-    for kind, size, origin, offset, detail in pieces:
+def _rows(pieces: list[Placed]) -> Iterator[tuple[int, cfi.Row]]:
+    current, index, low, high = None, 0, 0, 0  # The row shown holds from `low` up to `high`.
+    for kind, size, origin, offset, detail, (function, _) in pieces:
         if not size:
             continue
-        if not starts[index] <= origin < starts[index + 1]:
-            index = bisect_right(starts, origin) - 1
-        if kind not in (COPY, BRANCH, JUMP, PADDING) and detail[0].depths != ((0, 0),):
+        if function is not current:
+            current, unwind, high = function, _unwind_of(function), 0
+            starts, rows = unwind.starts, unwind.rows
+        if kind >= COUNTER and detail[0].depths != ((0, 0),):
             for step, depth in detail[0].depths:
-                yield offset + step, deepened(rows[index], depth)
-            shown = -1
+                yield offset + step, deepened(unwind.row_at(origin), depth)
+            high = 0
             continue
-        if index != shown:
-            yield offset, rows[index]
-        while kind == COPY and starts[index + 1] < origin + size:
+        if not low <= origin < high:
+            index = bisect_right(starts, origin)
+            low, high = starts[index - 1], starts[index] if index < len(starts) else 1 << 64
+            yield offset, rows[index - 1]
+        while kind == COPY and high < origin + size:
+            yield offset + high - origin, rows[index]
             index += 1
-            yield offset + starts[index] - origin, rows[index]
-        shown = index
+            low, high = high, starts[index] if index < len(starts) else 1 << 64
 
 
-def _call_sites(old: list[CallSite], pieces: list[Piece]) -> list[CallSite]:
-    ends = [site.end for site in old]
-    order = sorted(range(len(old)), key=ends.__getitem__)
-    old, ends = [old[i] for i in order], [ends[i] for i in order]
+def _call_sites(pieces: list[Placed]) -> list[CallSite]:
     sites: list[CallSite] = []
-    for kind, size, origin, offset, _ in pieces:
-        index, reach = bisect_right(ends, origin), origin + (size if kind == COPY else 1)
+    for kind, size, origin, offset, _, (function, _) in pieces:
+        unwind = _unwind_of(function)
+        old, index = unwind.sites or EVERYWHERE, bisect_right(unwind.site_ends, origin)
+        reach = origin + (size if kind == COPY else 1)
         while size and index < len(old) and old[index].start < reach:
             site, start, end = old[index], offset, offset + size
             if kind == COPY:

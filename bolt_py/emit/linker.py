@@ -1,22 +1,20 @@
 """Giving fragments their addresses, and filling in every displacement."""
 
+from array import array
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bolt_py.arch.x86.encode import TRAP
 from bolt_py.arrays import Ints, align_up, find, ints, spread, windows
 from bolt_py.elf.address_map import COPY, PADDING
-from bolt_py.emit.fragment import CODE, COUNTER, LOCK, Fragment, Frame
+from bolt_py.emit.fragment import Fragment, Frame
 from bolt_py.errors import UnsupportedError
+from bolt_py.ir.fixups import FixupKind, Space
 from bolt_py.lift.program import Program
-from bolt_py.lift.survey import READ, TAKEN
-
-if TYPE_CHECKING:
-    from array import array
+from bolt_py.lift.survey import TAKEN
 
 
 @dataclass(frozen=True)
@@ -45,6 +43,11 @@ class Placement:
     end: int
     copies: Translation  # Of block starts.
     pieces: Ints  # Rows of kind, size, old address, new address. They tile the code.
+    contexts: Ints  # Of the pieces, numbered through all functions.
+    inlined: Ints  # Rows of the caller's context and the call.
+    # For each fragment, the addresses of its function's first and last.
+    hot_addresses: Ints
+    cold_addresses: Ints
 
     @cached_property
     def frames(self) -> dict[int, Frame]:
@@ -68,20 +71,33 @@ class Placement:
 
 
 def place_fragments(fragments: list[Fragment], start: int) -> Placement:
-    addresses, tables, end = [], [], start
-    for fragment in fragments:
+    addresses, end, gap = [], start, array("q")
+    tables, first, last = [], dict[int, int](), dict[int, int]()
+    for number, fragment in enumerate(fragments):
         address = align_up(end, fragment.alignment)
-        if address > end:
-            tables.append(ints([PADDING, address - end, 0]).tobytes())
-        tables.append(fragment.pieces.tobytes())
+        tables.append(
+            (array("q", (PADDING, address - end, 0, 0)) if address > end else gap) + fragment.pieces
+        )
         addresses.append(address)
+        first.setdefault(fragment.function, number)
+        last[fragment.function] = number
         end = address + len(fragment.code)
-    rows = np.frombuffer(b"".join(tables), np.int64).reshape(-1, 3)
-    pieces = np.column_stack([rows, start + np.cumsum(rows[:, 1]) - rows[:, 1]])
+    places = ints(addresses)
+    hot, cold = (ints([numbers[f.function] for f in fragments]) for numbers in (first, last))
+    (rows, owners), (calls, callers) = (
+        _gather(tables, 4),
+        _gather((f.inlined for f in fragments), 2),
+    )
+    bases = np.searchsorted(callers, hot)  # The contexts of earlier functions.
+    contexts = rows[:, 3] + bases[owners] * (rows[:, 3] > 0)
+    inlined = np.column_stack([calls[:, 0] + bases[callers] * (calls[:, 0] > 0), calls[:, 1]])
+    pieces = np.column_stack([rows[:, :3], start + np.cumsum(rows[:, 1]) - rows[:, 1]])
     labels, owners = _gather((fragment.labels for fragment in fragments), 2)
-    olds, first = np.unique(labels[:, 0], return_index=True)
-    copies = Translation(olds, (labels[:, 1] + ints(addresses)[owners])[first])
-    return Placement(fragments, ints(addresses), start, end, copies, pieces)
+    olds, chosen = np.unique(labels[:, 0], return_index=True)
+    copies = Translation(olds, (labels[:, 1] + places[owners])[chosen])
+    return Placement(
+        fragments, places, start, end, copies, pieces, contexts, inlined, places[hot], places[cold]
+    )
 
 
 def _gather(tables: "Iterable[array[int]]", columns: int) -> tuple[Ints, Ints]:
@@ -94,15 +110,21 @@ def _gather(tables: "Iterable[array[int]]", columns: int) -> tuple[Ints, Ints]:
 
 def find_locks(placement: Placement) -> Ints:
     """The offsets in the new code of the prefixes that make counters atomic."""
-    fixups, owners = _gather((fragment.fixups for fragment in placement.fragments), 4)
-    locks = fixups[:, 2] == LOCK
-    return np.asarray(fixups[locks, 0] + placement.addresses[owners[locks]] - placement.start)
+    locks, owners = _gather((fragment.locks for fragment in placement.fragments), 1)
+    return np.asarray(locks[:, 0] + placement.addresses[owners] - placement.start)
+
+
+def write_clones(placement: Placement) -> bytes:
+    """The cloned jump tables, one after another."""
+    sizes, bases, targets = _gather((fragment.clones for fragment in placement.fragments), 3)[0].T
+    entries = (placement.copies(targets) - bases).astype("<i8").view(np.uint8).reshape(-1, 8)
+    return entries[np.arange(8) < sizes[:, None]].tobytes()
 
 
 def link(
-    program: Program, placement: Placement, redirected: Translation, spaces: Mapping[int, int]
+    program: Program, placement: Placement, redirected: Ints, spaces: Mapping[Space, int]
 ) -> bytearray:
-    """The finished code. `spaces` holds the address of each space other than old code."""
+    """The finished code. `redirected` is sorted; `spaces` has the addresses of those outside it."""
     start, fragments = placement.start, placement.fragments
     code = bytearray(TRAP) * (placement.end - start)
     for fragment, address in zip(fragments, (placement.addresses - start).tolist()):
@@ -116,27 +138,28 @@ def link(
             )
         windows(code, "<i4")[places - start] = values
 
-    fixups, owners = _gather((fragment.fixups for fragment in fragments), 4)
-    real = fixups[:, 2] != LOCK
-    (fields, bases, kinds, targets), owners = fixups[real].T, owners[real]
-    targets = np.where(kinds == CODE, placement.copies(targets), targets)
-    targets += (kinds == COUNTER) * ints([f.first_counter for f in fragments])[owners]
-    for space, address in spaces.items():
-        targets += (kinds == space) * address
+    fixups, owners = _gather((fragment.fixups for fragment in fragments), 5)
+    kinds, fields, bases, space, targets = fixups.T
+    is_copy = (space == Space.CODE) | ((space == Space.POINTER) & (find(redirected, targets) >= 0))
+    clone_sizes = ints([sum(fragment.clones[::3]) for fragment in fragments])
+    first_clones = (np.cumsum(clone_sizes) - clone_sizes)[
+        np.searchsorted(placement.addresses, placement.hot_addresses)
+    ]
+    origins = np.zeros((len(Space), len(fragments)), np.int64)
+    origins[Space.HOT], origins[Space.COLD] = placement.hot_addresses, placement.cold_addresses
+    origins[Space.CLONES], origins[Space.COUNTERS] = (
+        first_clones,
+        [f.first_counter for f in fragments],
+    )
+    for outside, address in spaces.items():
+        origins[outside] += address
+    targets = np.where(is_copy, placement.copies(targets), targets + origins[space, owners])
     homes = placement.addresses[owners]
-    store(homes + fields, targets - homes - bases, targets)
+    store(homes + fields, targets - (homes + bases) * (kinds == FixupKind.REL32), targets)
 
     rows = program.survey.relative[program.survey.relative.field > 0]
     index, places = placement.copies_within(rows.field)
     rows = rows[index]
-    choices = [rows.target, redirected(rows.target)]
-    targets = np.select(
-        [rows.use == READ, rows.use == TAKEN], choices, placement.copies(rows.target)
-    )
+    targets = np.where(rows.use < TAKEN, placement.copies(rows.target), rows.target)
     store(places, targets - (places + rows.end - rows.field), targets)
-
-    rows = program.survey.absolute[find(redirected.old, program.survey.absolute.target) >= 0]
-    index, places = placement.copies_within(rows.field)
-    targets = redirected(rows.target[index])
-    store(places, targets, targets)
     return code

@@ -128,7 +128,7 @@ def _suffix(function: int, fragment: Fragment | None, is_called: bool) -> str:
     """`fragment` is the one that the stretch begins. The function's own entry has no suffix."""
     if fragment is None or fragment.function != function:
         return INLINED if is_called else CONTINUED
-    if fragment.door < 0:
+    if fragment.entry < 0:
         return ".cold.0" if fragment.is_cold else ".hot.0"
     return ""
 

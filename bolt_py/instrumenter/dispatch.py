@@ -9,13 +9,14 @@ import struct
 from dataclasses import dataclass
 
 from bolt_py.arch.x86.engine import disassemble
+from bolt_py.arch.x86.snippets import RED_ZONE, Snippet, make_snippet
+from bolt_py.elf.address_map import LANDING, LOOKUP, TABLE
 from bolt_py.emit.assembler import Assembler
-from bolt_py.emit.fragment import COUNTER, LABEL, OLD, Snippet, make_snippet
-from bolt_py.lift.function import Block, Function
+from bolt_py.ir.fixups import Fixup, Space
+from bolt_py.ir.function import Block, Function
 
 MULTIPLIER = 0x61C88647
 EMPTY = -(1 << 63)
-RED_ZONE = 0x80
 PUSH_EXTENSION = 6 << 3
 SAVE_FLAGS, RESTORE_FLAGS = "lahf; seto al", "add al, 0x7f; sahf"  # In %rax; popfq is slow.
 
@@ -63,8 +64,8 @@ def emit_lookup(
 ) -> None:
     """In place of the block's last instruction. Slot i is counted in `counter` + i."""
     origin, saved = block.last, 0x18 + 8 * table.keeps_flags
-    out.insert(make_snippet(f"lea rsp, [rsp-{RED_ZONE:#x}]"), origin)
-    out.insert(Snippet(push, depths=((0, RED_ZONE),)), origin)
+    out.insert(LOOKUP, make_snippet(f"lea rsp, [rsp-{RED_ZONE:#x}]"), origin)
+    out.insert(LOOKUP, Snippet(push, depths=((0, RED_ZONE),)), origin)
     source = f"""
         push rax; {f"{SAVE_FLAGS}; push rax;" * table.keeps_flags} push rcx; push rdx
         mov rax, [rsp+{saved:#x}]; lea rcx, [rip+@]; sub rax, rcx
@@ -76,9 +77,13 @@ def emit_lookup(
     other:
         inc edx; cmp dword ptr [rcx+rdx*8-0x4], {EMPTY >> 32 & 0xFFFFFFFF:#x}; jne probe
     """
-    targets = [(OLD, function.start), (LABEL, table.label), (COUNTER, 8 * counter)]
-    out.insert(make_snippet(source, RED_ZONE + 8), origin, targets)
-    out.insert(_restore(table.keeps_flags), origin)
+    targets = [
+        Fixup(Space.OLD, function.start),
+        Fixup(Space.LABEL, table.label),
+        Fixup(Space.COUNTERS, 8 * counter),
+    ]
+    out.insert(LOOKUP, make_snippet(source, RED_ZONE + 8), origin, targets)
+    out.insert(LOOKUP, _restore(table.keeps_flags), origin)
     out.copy(block.last, block.end)
 
 
@@ -89,8 +94,13 @@ def emit_table(out: Assembler, function: Function, table: Table) -> None:
     used = [(index, out.new_label()) for index, target in enumerate(table.slots) if target]
     fields = tuple((8 * len(keys) + 4 * index, 0) for index, _ in used)
     out.label(table.label)
-    out.insert(Snippet(content, fields), function.start, [(LABEL, label) for _, label in used])
+    out.insert(
+        TABLE,
+        Snippet(content, fields),
+        function.start,
+        [Fixup(Space.LABEL, label) for _, label in used],
+    )
     for index, label in used:
         out.label(label)
-        out.insert(_restore(table.keeps_flags), table.slots[index])
+        out.insert(LANDING, _restore(table.keeps_flags), table.slots[index])
         out.jump(table.slots[index], table.slots[index])

@@ -4,18 +4,23 @@ from array import array
 from dataclasses import dataclass, field
 
 from bolt_py.arch.x86 import decode as x86
-from bolt_py.elf.relocations import read_dynamic_relocations
+from bolt_py.arch.x86.snippets import RED_ZONE, Snippet, make_snippet
+from bolt_py.elf.address_map import COUNTER
 from bolt_py.emit.assembler import Assembler
-from bolt_py.emit.fragment import COUNTER, RUNTIME, Fragment, Snippet, make_snippet
-from bolt_py.emit.patches import entry_patch_site
+from bolt_py.emit.fragment import Fragment
 from bolt_py.instrumenter import dispatch
-from bolt_py.instrumenter.dispatch import RED_ZONE, RESTORE_FLAGS, SAVE_FLAGS
-from bolt_py.instrumenter.placement import Edge, Liveness, place_counters
-from bolt_py.lift.cfg import lift_functions
-from bolt_py.lift.function import Block, Doubt, Function
+from bolt_py.instrumenter.dispatch import RESTORE_FLAGS, SAVE_FLAGS
+from bolt_py.instrumenter.placement import Edge, place_counters
+from bolt_py.ir.fixups import Fixup, Space
+from bolt_py.ir.function import Block, Function
+from bolt_py.ir.reasons import Pin
+from bolt_py.lift.liveness import FlagLiveness
 from bolt_py.lift.program import Program
 from bolt_py.profile.formats.counter_file import pack_chunk
 from bolt_py.profile.formats.spanning import ENTERED, NO_TARGET, NONE
+from bolt_py.safety.entries import find_entry_site
+from bolt_py.safety.moves import lift_movable
+from bolt_py.safety.permits import Permits
 
 COUNT = "atomic inc qword ptr [rip+@]"
 COUNT_KEEPING_FLAGS = f"""
@@ -33,16 +38,17 @@ SYSCALL = b"\x0f\x05"
 @dataclass
 class Batch:
     fragments: list[Fragment] = field(default_factory=list)  # `first_counter` counts from here.
-    patch_sites: dict[int, int] = field(default_factory=dict)
+    entry_sites: dict[int, int] = field(default_factory=dict)
     counters: int = 0
     graphs: bytes = b""
     indirect_calls: list[int] = field(default_factory=list)  # Flat rows of address and size.
-    doubts: dict[int, str] = field(default_factory=dict)
+    with_tables: list[int] = field(default_factory=list)
+    pins: dict[int, Pin] = field(default_factory=dict)
 
 
 def find_fork_targets(program: Program) -> set[int]:
     """The PLT stubs and GOT slots through which a call may fork."""
-    relocations, symbols = read_dynamic_relocations(program.binary), program.dynamic_symbols
+    relocations, symbols = program.dynamic_relocations, program.dynamic_symbols
     targets = {program.regions.addresses.get(f"{name}@PLT", 0) for name in FORKING_CALLS}
     for place, symbol in zip(relocations.places.tolist(), relocations.symbols.tolist()):
         if 0 < symbol < len(symbols.entries) and symbols.name(symbol) in FORKING_CALLS:
@@ -50,17 +56,18 @@ def find_fork_targets(program: Program) -> set[int]:
     return targets
 
 
-def instrument_batch(program: Program, fork_targets: set[int], indices: list[int]) -> Batch:
-    batch, words = Batch(), array("i")
-    for index, function in lift_functions(program, indices):
-        if isinstance(function, Doubt):
-            batch.doubts[index] = str(function)
+def instrument_batch(permits: Permits, fork_targets: set[int], indices: list[int]) -> Batch:
+    program, batch, words = permits.program, Batch(), array("i")
+    for index, function in lift_movable(permits, indices):
+        if isinstance(function, Pin):
+            batch.pins[index] = function
             continue
         writer = _Writer(program, function, fork_targets)
         fragment = writer.write()
         fragment.first_counter = 8 * batch.counters
         batch.fragments.append(fragment)
-        batch.patch_sites[index] = entry_patch_site(program, function)
+        batch.entry_sites[index] = find_entry_site(permits, function)
+        batch.with_tables += [index] * bool(function.tables)
         batch.counters += writer.counting.count
         words.extend(writer.describe())
         for row in function.calls:
@@ -81,7 +88,7 @@ class _Writer:
     def __init__(self, program: Program, function: Function, fork_targets: set[int]) -> None:
         self._program, self._function = program, function
         self._out = Assembler(program.binary, function)
-        self._flags = Liveness(program, function)
+        self._flags = FlagLiveness(program, function)
         self.counting = place_counters(program, function)
         self._at_start = dict(self.counting.block_counters)
         self._detours: list[tuple[int, Edge]] = []
@@ -94,10 +101,10 @@ class _Writer:
         for edges in counting.edges:
             if edges and edges[0].is_taken and self._can_count_at_target(edges[0]):
                 self._at_start[edges[0].target] = edges[0].counter
-        door = out.new_label()
-        out.label(door)
+        entry = out.new_label()
+        out.label(entry)
         identifier = function.start - self._program.binary.loads[0].address
-        out.insert(_enter(identifier), function.start, [(RUNTIME, 0)])
+        out.insert(COUNTER, _enter(identifier), function.start, [Fixup(Space.RUNTIME, 0)])
         following = [*(block.start for block in function.blocks[1:]), -1]
         for number, block in enumerate(function.blocks):
             self._write_block(number, block, following[number])
@@ -108,14 +115,16 @@ class _Writer:
             out.jump(edge.address, origin)
         for table in self._tables.values():
             dispatch.emit_table(out, function, table)
-        return out.finish(door)
+        pads = {site.landing_pad for site in function.unwind.sites} if function.unwind else set()
+        out.land_through_stubs(sorted(pads - function.landing_pads - {0}))
+        return out.finish(entry)[0]
 
     def _can_count_at_target(self, edge: Edge) -> bool:
         if edge.counter == NONE or edge.target == NONE:
             return False
         return (
             self.counting.arrivals[edge.target] == 1
-            and not self.counting.ways[edge.target] & ENTERED
+            and not self.counting.passages[edge.target] & ENTERED
         )
 
     def _write_block(self, number: int, block: Block, following: int) -> None:
@@ -129,7 +138,7 @@ class _Writer:
         for address in self._fork_checks:
             if start < address <= block.body_end:
                 out.copy(start, address)
-                out.insert(_enter(0), address - 1, [(RUNTIME, 0)])
+                out.insert(COUNTER, _enter(0), address - 1, [Fixup(Space.RUNTIME, 0)])
                 start = address
         if block.exit == x86.INDIRECT_JMP:
             out.copy(start, block.last)
@@ -152,7 +161,9 @@ class _Writer:
 
     def _count(self, counter: int, before: int, origin: int) -> None:
         source = COUNT_KEEPING_FLAGS if self._flags.at(before) else COUNT
-        self._out.insert(make_snippet(source), origin, [(COUNTER, 8 * counter)])
+        self._out.insert(
+            COUNTER, make_snippet(source), origin, [Fixup(Space.COUNTERS, 8 * counter)]
+        )
 
     def _write_indirect_jump(self, number: int, block: Block) -> None:
         function, jump = self._function, self._function.jumps[block.last]
@@ -190,15 +201,15 @@ class _Writer:
         function, counting, start = self._function, self.counting, self._function.start
         blocks, numbers = function.blocks, function.block_numbers
         edges = [edge for edges in counting.edges for edge in edges] + self._indirect_edges
-        gates = [(number, way) for number, way in enumerate(counting.ways) if way]
+        open_blocks = [(n, passage) for n, passage in enumerate(counting.passages) if passage]
         words = [start - self._program.binary.loads[0].address, counting.count, len(blocks)]
-        words += (len(edges), len(gates), len(function.calls))
+        words += (len(edges), len(open_blocks), len(function.calls))
         for edge in edges:
             last = blocks[edge.source].last - start
             words += (edge.source, edge.target, edge.counter, last, edge.address - start)
-        for number, way in gates:
+        for number, passage in open_blocks:
             counter = counting.block_counters.get(number, NONE)
-            words += (number, way, counter, blocks[number].start - start)
+            words += (number, passage, counter, blocks[number].start - start)
         for row in function.calls:
             target = function.targets[row] - start if function.kinds[row] == x86.CALL else NO_TARGET
             words += (numbers[row], function.addresses[row] - start, target)

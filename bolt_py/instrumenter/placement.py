@@ -4,15 +4,13 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from bolt_py.arch.x86 import decode as x86
-from bolt_py.arch.x86 import flags
 from bolt_py.arrays import between
-from bolt_py.lift.function import Function
+from bolt_py.ir.function import Function
 from bolt_py.lift.program import Program
 from bolt_py.profile.formats.spanning import ENTERED, LEFT, NONE
 
 FALL_SHARE, LOOP_SHARE, LOOP_TRIPS, MAX_FREQUENCY = 0.65, 0.75, 4.0, 1e6
 DETOUR_COST = 2.0  # A counter on a taken branch needs a jump of its own.
-KEEPING = bytes([flags.KEEPS])
 
 
 @dataclass(slots=True)
@@ -28,7 +26,7 @@ class Edge:
 @dataclass
 class Counting:
     edges: list[list[Edge]]  # The direct ones, by source.
-    ways: list[int]  # ENTERED and LEFT, for each block.
+    passages: list[int]  # For each block: whether it is ENTERED or LEFT other than by an edge.
     arrivals: list[int]  # How many edges lead to each block.
     block_counters: dict[int, int] = field(default_factory=dict)
     count: int = 0
@@ -40,8 +38,8 @@ class Counting:
 
 def place_counters(program: Program, function: Function) -> Counting:
     counting = _build_graph(program, function)
-    ways, root = counting.ways, len(function.blocks)
-    leader = [root if way else number for number, way in enumerate(ways)] + [root]
+    passages, root = counting.passages, len(function.blocks)
+    leader = [root if passage else number for number, passage in enumerate(passages)] + [root]
     candidates = [edge for edges in counting.edges for edge in edges]
     candidates.sort(key=attrgetter("weight"), reverse=True)
     for edge in candidates:  # Kruskal's algorithm. NONE indexes the root.
@@ -56,25 +54,25 @@ def place_counters(program: Program, function: Function) -> Counting:
             edge.counter = counting.new_counters()
         else:
             leader[one if one < other else other] = other if one < other else one
-    for number, way in enumerate(ways):
-        if way == ENTERED | LEFT:
+    for number, passage in enumerate(passages):
+        if passage == ENTERED | LEFT:
             counting.block_counters[number] = counting.new_counters()
     return counting
 
 
 def _build_graph(program: Program, function: Function) -> Counting:
     blocks, block_at = function.blocks, function.block_at
-    ways, arrivals = [0] * len(blocks), [0] * len(blocks)
+    passages, arrivals = [0] * len(blocks), [0] * len(blocks)
     if function.calls:
         numbers = function.block_numbers
         for row in function.calls:
-            ways[numbers[row]] = LEFT
+            passages[numbers[row]] = LEFT
     entered = [function.start, *function.landing_pads]
     for part in function.parts:
         entered += between(program.side_entrances, part.start, part.end)
     for address in entered:
         if address in block_at:
-            ways[block_at[address]] |= ENTERED
+            passages[block_at[address]] |= ENTERED
     heads = {
         block.target for block in blocks if block.exit == x86.JCC and block.target <= block.start
     }
@@ -94,7 +92,7 @@ def _build_graph(program: Program, function: Function) -> Counting:
             address = block.target if block.exit == x86.JMP else block.end
             edges = [Edge(number, block_at.get(address, NONE), address, False, here)]
         else:
-            ways[number] |= LEFT
+            passages[number] |= LEFT
             edges = []
             for address in function.destinations(block):
                 arrivals[block_at[address]] += 2
@@ -107,56 +105,4 @@ def _build_graph(program: Program, function: Function) -> Counting:
     for edges in table:
         if len(edges) == 2 and arrivals[edges[0].target] > 1:
             edges[0].weight *= DETOUR_COST
-    return Counting(table, ways, arrivals)
-
-
-class Liveness:
-    """Whether the flags may be read before they are written. Errs towards yes."""
-
-    def __init__(self, program: Program, function: Function) -> None:
-        self._program, self._function = program, function
-        self._returns_flags = function.start in program.flag_passers
-        self._effects = bytearray(function.effects)
-        for row in function.calls:
-            if function.targets[row] in program.flag_passers and function.kinds[row] == x86.CALL:
-                self._effects[row] = flags.READS
-        self._dead: set[int] = set()
-
-    def at(self, address: int) -> bool:
-        function, effects = self._function, self._effects
-        pending, seen = [address], {address}
-        while pending:
-            if (here := pending.pop()) in self._dead:
-                continue
-            if (number := function.block_at.get(here)) is None:
-                if self._live_outside(here):
-                    return True
-                continue
-            block = function.blocks[number]
-            if first := effects[block.first_index : block.end_index].lstrip(KEEPING):
-                if first[0] == flags.READS:
-                    return True
-                continue
-            if (block.exit == x86.RET and self._returns_flags) or (
-                block.exit == x86.INDIRECT_JMP and function.jumps[block.last].unresolved
-            ):
-                return True
-            for following in function.destinations(block):
-                if following not in seen:
-                    seen.add(following)
-                    pending.append(following)
-        self._dead |= seen  # Later questions end here.
-        return False
-
-    def _live_outside(self, address: int) -> bool:
-        region = self._program.regions.at(address)
-        if region is None:
-            return not self._ends_with_call(address)
-        passes = address in self._program.flag_passers
-        return region.start != address or passes or self._returns_flags
-
-    def _ends_with_call(self, address: int) -> bool:
-        function = self._function
-        ends = (block for block in function.blocks[::-1] if block.end == address)
-        block = next(ends, None)
-        return block is not None and function.kinds[block.end_index - 1] == x86.CALL
+    return Counting(table, passages, arrivals)

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from importlib import resources
 
 from bolt_py.arch.x86.encode import TRAP
+from bolt_py.arch.x86.snippets import Snippet, make_snippet
 from bolt_py.elf import cfi
+from bolt_py.elf.address_map import RUNTIME
 from bolt_py.elf.constants import PAGE_SIZE
-from bolt_py.emit.fragment import INSERTED, LOCK, Fragment, Frame, Snippet, make_snippet
+from bolt_py.emit.fragment import Fragment, Frame
 from bolt_py.emit.frames import deepened, encode_rows
 from bolt_py.errors import BadInputError
 from bolt_py.options import InstrumentOptions
@@ -129,7 +131,7 @@ def runtime_fragment(routines: dict[str, Snippet]) -> Fragment:
         code[start : start + len(snippet.code)] = snippet.code
         rows += [(start + at, deepened(cfi.ENTRY_ROW, depth)) for at, depth in snippet.depths]
         for lock in snippet.locks:
-            fragment.fixups.extend([start + lock, 0, LOCK, 0])
+            fragment.locks.append(start + lock)
     fragment.code, fragment.frames = bytes(code), [Frame(0, len(code), encode_rows(rows))]
-    fragment.pieces.extend([INSERTED, RUNTIME_SIZE, 0])
+    fragment.pieces.extend([RUNTIME, RUNTIME_SIZE, 0, 0])
     return fragment

@@ -12,7 +12,7 @@ from bolt_py.elf.relocations import DynamicRelocations, StaticRelocations
 from bolt_py.elf.symbols import SymbolTable
 
 # Sections that hold no pointer which the program itself would follow.
-METADATA = (".eh_frame", ".gcc_except_table", ".sframe", ".interp")
+METADATA = (".eh_frame", ".gcc_except_table", ".sframe", ".interp", ".stapsdt")
 # What compilers fill with ordinary variables. Any other section may be a table of code sites.
 ORDINARY = (".rodata", ".lrodata", ".data", ".ldata", ".tdata", ".got", ".ctors", ".dtors")
 ARRAY_TYPES = (c.SHT_INIT_ARRAY, c.SHT_FINI_ARRAY, c.SHT_PREINIT_ARRAY)
@@ -38,9 +38,8 @@ class Words:
 @dataclass(frozen=True)
 class DataPointers:
     words: Words
-    distances: Ints  # Targets of 32-bit words read as distances from their own place.
+    to_data: tuple[Ints, Ints]  # The places and targets of the words that point at data.
     held: Ints  # Targets that the program very likely does hold, sorted.
-    registered: Ints  # Targets listed in special sections, as for rseq or static keys. Sorted.
     section_ends: Ints  # The ends of code sections that a word holds.
     tagged: Ints  # What words hold below a tag in their high bits.
 
@@ -48,35 +47,39 @@ class DataPointers:
 def find_data_pointers(
     binary: Binary, symbols: SymbolTable, dynamic: DynamicRelocations, static: StaticRelocations
 ) -> DataPointers:
-    areas = [
+    areas = data_areas(binary)
+    parts = [_relocated_words(symbols, dynamic)]
+    if not binary.is_position_independent:
+        parts += [_matching_words(binary, area, static) for area in areas]
+    words = Words(*(joined([getattr(p, column.name) for p in parts]) for column in fields(Words)))
+    code = binary.code_areas
+    ends = np.intersect1d(words.target, ints([area.end for area in code]))
+    tagged = words.target[words.target & ~ADDRESS_MASK != 0] & ADDRESS_MASK
+    is_likely = (words.proven == 1) | ((words.place % 8 == 0) & (not static.present))
+    to_data = words[is_likely & within(areas, words.target)]
+    words = words[within(code, words.target) | np.isin(words.target, ends)]
+    words = words[np.argsort(words.target, kind="stable")]
+
+    likely = words.proven == 1
+    if not static.present:
+        variable = [area for area in areas if area.flags & c.SHF_WRITE or is_special(area)]
+        likely |= (words.place % 8 == 0) & within(variable, words.place)
+    held = distinct(words.target[likely])
+    return DataPointers(words, (to_data.place, to_data.target), held, ends, tagged)
+
+
+def data_areas(binary: Binary) -> list[Section]:
+    return [
         area
         for area in binary.areas
         if not area.is_code
         and area.type in (c.SHT_PROGBITS, *ARRAY_TYPES)
         and not area.name.startswith(METADATA)
     ]
-    parts = [_relocated_words(symbols, dynamic)]
-    if not binary.is_position_independent:
-        parts += [_matching_words(binary, area, static) for area in areas]
-    words = Words(*(joined([getattr(p, column.name) for p in parts]) for column in fields(Words)))
-    ends = np.intersect1d(words.target, ints([area.end for area in binary.code_areas]))
-    tagged = words.target[words.target & ~ADDRESS_MASK != 0] & ADDRESS_MASK
-    words = words[within(binary.code_areas, words.target)]
-    words = words[np.argsort(words.target, kind="stable")]
 
-    special = [a for a in areas if a.type == c.SHT_PROGBITS and not a.name.startswith(ORDINARY)]
-    writable = [area for area in areas if area.flags & c.SHF_WRITE]
-    likely = words.proven == 1
-    if not static.present:
-        likely |= (words.place % 8 == 0) & within(writable + special, words.place)
-    distances = {area: _distances(binary, area) for area in areas}
-    held = [words.target[likely], *(distances[area] for area in writable)]
-    registered = [words.target[likely & within(special, words.place)]]
-    registered += [distances[area] for area in special]
-    everywhere = list(distances.values())
-    return DataPointers(
-        words, distinct(*everywhere), distinct(*held), distinct(*registered), ends, tagged
-    )
+
+def is_special(area: Section) -> bool:
+    return area.type == c.SHT_PROGBITS and not area.name.startswith(ORDINARY)
 
 
 def within(areas: list[Section], addresses: Ints) -> Bools:
@@ -102,15 +105,11 @@ def _matching_words(binary: Binary, area: Section, static: StaticRelocations) ->
     values = windows(binary.content(area), "<i8")
     code = binary.code_areas
     bare = values & ADDRESS_MASK
-    at = np.flatnonzero((bare >= code[0].address) & (bare <= code[-1].end))
+    matches = (bare >= code[0].address) & (bare <= code[-1].end)
+    aligned = slice(-area.address % 8, None, 8)  # Only these are tried as pointers to data.
+    lowest, last = binary.loads[0].address, binary.loads[-1]
+    matches[aligned] |= (bare[aligned] >= lowest) & (bare[aligned] < last.address + last.file_size)
+    at = np.flatnonzero(matches)
     proven = find(static.absolute, at + area.address) >= 0
     columns = (at + area.address, values[at], at + area.offset, proven)
     return Words(*(column.astype(np.int64) for column in columns))
-
-
-def _distances(binary: Binary, area: Section) -> Ints:
-    skip = min(-area.address % 4, area.size)
-    values = np.frombuffer(binary.data, "<i4", (area.size - skip) // 4, area.offset + skip)
-    targets = values + np.arange(area.address + skip, area.end, 4)[: len(values)]
-    code = binary.code_areas
-    return np.asarray(targets[(targets >= code[0].address) & (targets < code[-1].end)])

@@ -7,11 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from bolt_py.arrays import Ints, distinct, find, ints, joined
+from bolt_py.arrays import Ints, distinct, find, ints
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
 from bolt_py.elf.cfi import starts_inside_frame
+from bolt_py.elf.debug_file import read_stripped_symbols
 from bolt_py.elf.eh_frame import EhFrame, read_eh_frame
+from bolt_py.elf.library import never_returns
 from bolt_py.elf.probes import PROBE_SECTION, Probe, read_probes
 from bolt_py.elf.relocations import (
     DynamicRelocations,
@@ -21,15 +23,15 @@ from bolt_py.elf.relocations import (
 )
 from bolt_py.elf.symbols import SymbolTable, read_symbols
 from bolt_py.errors import UnsupportedError
-from bolt_py.lift import bounds
-from bolt_py.lift.data_pointers import DataPointers, find_data_pointers, within
-from bolt_py.lift.regions import NAMELESS, Region, Regions, discover_regions
+from bolt_py.ir.function import Region
+from bolt_py.lift.data_pointers import DataPointers, Words, find_data_pointers, within
+from bolt_py.lift.regions import NAMELESS, Regions, discover_regions, name_regions
+from bolt_py.lift.stored_labels import StoredLabels, find_stored_labels
 from bolt_py.lift.survey import BRANCHED, CALLED, JUMPED, READ, TAKEN, Survey, survey_code
+from bolt_py.lift.traits import Trait
 from bolt_py.workers import Workers
 
 COLD_NAME = re.compile(r"\.cold(\.\d+)?(/\d+)?$")
-# A callee that pops its return address, or loads it and returns.
-PC_THUNK = re.compile(rb"\x41?[\x58-\x5f]|[\x48\x4c]\x8b[\x04\x0c\x14\x1c\x24\x2c\x34\x3c]\x24\xc3")
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,12 @@ class Program:
     frame: EhFrame
     symbols: SymbolTable
     dynamic_symbols: SymbolTable
+    dynamic_relocations: DynamicRelocations
     static_relocations: StaticRelocations
     regions: Regions
     survey: Survey
     pointers: DataPointers
+    labels: StoredLabels
     probes: list[Probe]
     parents: Ints  # For each region, the one whose cold part it is, or itself.
 
@@ -57,6 +61,11 @@ class Program:
 
     def size_of(self, index: int) -> int:
         return sum(part.end - part.start for part in self.parts_of(index))
+
+    def has_trait(self, index: int, trait: Trait) -> bool:
+        """Whether any part of the function has it."""
+        traits = self.survey.traits.data
+        return any(traits[i] & trait.value for i in (index, *self.cold_parts.get(index, ())))
 
     def owners_of(self, addresses: Ints) -> Ints:
         """For each address, the first region of the function that holds it, or -1."""
@@ -77,13 +86,16 @@ class Program:
         return self.survey.targets(CALLED, JUMPED, BRANCHED)
 
     @cached_property
-    def pc_thunks(self) -> frozenset[int]:
-        """The callees that turn their return address into a value."""
-        callees = self.survey.targets(CALLED)
+    def dead_ends(self) -> frozenset[int]:
+        """The entries of the functions that never return, and the GOT slots that hold them."""
+        regions = self.regions
+        own = regions.starts[self.survey.has(Trait.DEAD_END)[:-1]].tolist()
+        words, got = self.pointers.words, self.binary.section(".got")
+        if got:
+            own += words.place[np.isin(words.target, own) & within([got], words.place)].tolist()
+        stubs = (region for region in regions.all if region.is_stub)
         return frozenset(
-            callee
-            for callee, offset in zip(callees.tolist(), self.binary.offsets_of(callees).tolist())
-            if offset >= 0 and PC_THUNK.match(self.binary.data, offset)
+            [*own, *(s.start for s in stubs if never_returns(s.name.partition("@")[0]))]
         )
 
     @cached_property
@@ -108,9 +120,14 @@ class Program:
         return distinct(self.survey.targets(READ), ints(sorted(self.probe_sites)))
 
     @cached_property
-    def loaded(self) -> Ints:
-        """Those of them that are reached from %rip, and so without an index. Sorted."""
-        return distinct(self.survey.relative.target[self.survey.relative.use == READ])
+    def words_by_place(self) -> Words:
+        """The aligned words that hold an address in code."""
+        words = self.pointers.words[self.pointers.words.place % 8 == 0]
+        return words[np.argsort(words.place, kind="stable")]
+
+    @cached_property
+    def lsdas(self) -> list[int]:
+        return sorted({fde.lsda for fde in self.frame.fdes if fde.lsda})
 
     @cached_property
     def header_addresses(self) -> Ints:
@@ -118,23 +135,10 @@ class Program:
         starts = [self.binary.dynamic.get(tag, 0) for tag in (c.DT_INIT, c.DT_FINI)]
         return ints([start % (1 << 63) for start in (self.binary.header.entry, *starts)])
 
-    @cached_property
-    def known_places(self) -> Ints:
-        """Every address that code, data or a header refers to, or might. Sorted."""
-        tables = (self.symbols, self.dynamic_symbols)
-        places = [
-            *(self.branch_targets, self.taken_addresses, self.read_addresses),
-            *(self.pointers.words.target, self.pointers.held, self.pointers.registered),
-            self.survey.guesses[within(self.binary.code_areas, self.survey.guesses)],
-            *(table.values[table.has_address] for table in tables),
-            *(self.header_addresses, self.static_relocations.narrow_targets),
-        ]
-        return distinct(*places)
-
     def prepare(self) -> None:
         """Compute what workers will need, so that they share it."""
-        _ = self.known_places, self.side_entrances, self.cold_parts, self.regions.padded_ends
-        _ = self.pc_thunks, self.loaded
+        _ = self.branch_targets, self.side_entrances, self.cold_parts, self.regions.padded_ends
+        _ = self.dead_ends, self.words_by_place, self.lsdas
 
 
 def read_program(binary: Binary, workers: Workers) -> Program:
@@ -144,52 +148,18 @@ def read_program(binary: Binary, workers: Workers) -> Program:
     regions = discover_regions(binary, frame, tables, dynamic)
     if all(region.is_stub for region in regions.all):
         raise UnsupportedError(f"{binary.path}: no functions found: no symbols and no .eh_frame")
-    _mark_relocated(regions, dynamic, static)
     survey = survey_code(binary, regions, workers)
     pointers = find_data_pointers(binary, tables[1], dynamic, static)
-    _mark_embedded(binary, regions, tables, survey, pointers)
-    bounds.mark_bounded_sections(binary, regions, bounds.find_used_ends(binary, survey, pointers))
-    bounds.mark_measured(binary, regions, survey)
+    labels = find_stored_labels(binary, regions, survey, pointers, tables, static)
     parents = _find_parents(frame, regions, survey, pointers)
+    if not len(tables[0].entries) and (stripped := read_stripped_symbols(binary)):
+        name_regions(regions, stripped)
     probes = read_probes(binary)
-    program = Program(binary, frame, *tables, static, regions, survey, pointers, probes, parents)
+    program = Program(
+        binary, frame, *tables, dynamic, static, regions, survey, pointers, labels, probes, parents
+    )
     program.prepare()
     return program
-
-
-def _mark_relocated(
-    regions: Regions, dynamic: DynamicRelocations, static: StaticRelocations
-) -> None:
-    for addresses, problem in (
-        (dynamic.places, "the loader writes into its code"),
-        (static.wrong, "a relocation disagrees with the code or lies outside its section"),
-    ):
-        found = regions.locate(addresses)
-        for index, address in zip(found[found >= 0].tolist(), addresses[found >= 0].tolist()):
-            region = regions.all[index]
-            region.problem = region.problem or f"{problem} (at {address:#x})"
-
-
-def _mark_embedded(
-    binary: Binary,
-    regions: Regions,
-    tables: tuple[SymbolTable, SymbolTable],
-    survey: Survey,
-    pointers: DataPointers,
-) -> None:
-    """Keep code that a runtime embeds as data, as V8 does: it looks into it, and may copy it.
-
-    Such a block has a label that is no function's and whose address is used, and has no FDEs.
-    """
-    labels = distinct(*(table.values[table.has_address & ~table.is_function] for table in tables))
-    labels = labels[np.isin(labels, joined([survey.targets(TAKEN), pointers.words.target]))]
-    labels = labels[within(binary.code_areas, labels)]
-    end = 0
-    for label, first in zip(labels.tolist(), np.searchsorted(regions.starts, labels).tolist()):
-        end = max(end, first)
-        while end < len(regions.all) and not (region := regions.all[end]).fde:
-            region.problem = region.problem or f"it is in code that is used as data (at {label:#x})"
-            end += 1
 
 
 def _find_parents(frame: EhFrame, regions: Regions, survey: Survey, pointers: DataPointers) -> Ints:

@@ -11,32 +11,18 @@ import numpy as np
 from bolt_py.arrays import Ints, find_range, ints, joined
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
-from bolt_py.elf.eh_frame import EhFrame, Fde
+from bolt_py.elf.eh_frame import EhFrame
 from bolt_py.elf.relocations import DynamicRelocations
 from bolt_py.elf.symbols import SymbolTable
+from bolt_py.ir.function import Region
+from bolt_py.ir.reasons import Pin, Reason
 
 NAMELESS = "__BOLT_FDE_FUNCat"
 PLT_SECTIONS = (".plt", ".plt.got", ".plt.sec", ".iplt")
-STUB = "it is a PLT stub"
-UNBOUNDED = "it has neither a size nor an FDE"
 FILLER = re.compile(
     rb"\0*|(?:\xcc|\x66*(?:\x90|\x2e?\x0f\x1f(?:\0|\x40\0|\x44\0\0|\x80\0{4}|\x84\0{5})))*"
 )
 GOT_JUMP = re.compile(rb"(?:\xf3\x0f\x1e\xfa)?(\x41\xbb....)?\xf2?\xff\x25(....)", re.DOTALL)
-
-
-@dataclass(slots=True)
-class Region:
-    """A function, one `.cold` part of a function, or a PLT stub."""
-
-    start: int
-    end: int
-    name: str  # As in fdata.
-    fde: Fde | None = None
-    problem: str = ""  # Why it cannot move, where that is known without decoding it.
-    got_slot: int = 0  # For a PLT stub that does nothing but jump through this slot.
-    is_stub: bool = False
-    is_bound: bool = False  # Its address marks the end of the code before it.
 
 
 @dataclass(frozen=True)
@@ -125,15 +111,24 @@ def discover_regions(
     return Regions(regions, addresses, ints([area.end for area in binary.code_areas]))
 
 
+def name_regions(regions: Regions, table: SymbolTable) -> None:
+    """Take names, and nothing else, from symbols that are not in the input."""
+    symbols: dict[int, tuple[str, int]] = {}
+    _collect_names(table, regions.addresses, symbols)
+    for region in regions.all:
+        if region.name.startswith(NAMELESS) and region.start in symbols:
+            region.name = symbols[region.start][0]
+
+
 def _separate(found: list[Region], limit: int) -> list[Region]:
     """Cut each region at the next one's start. Bounds that had to be guessed keep it in place."""
     reached = 0
     for region, following in zip(found, [*(region.start for region in found[1:]), limit]):
         end = region.end
         if end <= region.start:
-            region.end, region.problem = following, UNBOUNDED
+            region.end, region.pin = following, Pin(Reason.UNBOUNDED)
         elif end > following or (region.fde and region.start < reached):
-            region.end, region.problem = min(end, following), "its bounds overlap other code"
+            region.end, region.pin = min(end, following), Pin(Reason.OVERLAPPING)
         if region.fde:
             reached = max(reached, end)
     return [region for region in found if region.end > region.start]
@@ -178,8 +173,8 @@ def _find_stubs(
     relocations: DynamicRelocations,
 ) -> list[Region]:
     """Stubs are 8 or 16 bytes long, and are named for the symbol of the slot they jump through."""
-    code, problem = binary.read(start, end - start), STUB
-    stubs = [Region(start, end, f"__BOLT_PSEUDO_{section}", None, problem, 0, True)]
+    code, pin = binary.read(start, end - start), Pin(Reason.STUB)
+    stubs = [Region(start, end, f"__BOLT_PSEUDO_{section}", None, pin, 0, True)]
     for offset in range(0, len(code), 8):
         if not (jump := GOT_JUMP.match(code, offset)):
             continue
@@ -193,5 +188,5 @@ def _find_stubs(
             name = symbols.name(symbol)
         stubs[-1].end = start + offset
         plain_slot = 0 if jump[1] else slot  # mold's stubs also load a number for the resolver.
-        stubs.append(Region(start + offset, end, f"{name}@PLT", None, problem, plain_slot, True))
+        stubs.append(Region(start + offset, end, f"{name}@PLT", None, pin, plain_slot, True))
     return [stub for stub in stubs if stub.end > stub.start]

@@ -7,23 +7,36 @@ only costs a patch here and there. The large code model's distances from the GOT
 
 import re
 from dataclasses import dataclass, fields
+from enum import IntEnum
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from bolt_py.arch.x86 import decode as x86
 from bolt_py.arch.x86 import flags
-from bolt_py.arrays import Bools, Ints, distinct, find, ints, joined, windows
+from bolt_py.arrays import Bools, Bytes, Ints, distinct, find, ints, joined, windows
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
 from bolt_py.lift.regions import Regions
+from bolt_py.lift.traits import Trait, find_traits
 from bolt_py.workers import Workers
 
-CALLED, JUMPED, BRANCHED, TAKEN, READ = range(5)  # TAKEN: the address itself is the value.
 ENTRY_ZONE = 9  # An endbr64 and a jump.
 GUESS_CHUNK = 1 << 20
 # A movabs of a number that would fit in 32 bits.
 DISTANCE = re.compile(rb"[\x48\x49](?=[\xb8-\xbf](.{4}(?:\0{4}|\xff{4})))", re.DOTALL)
+
+
+class Use(IntEnum):
+    CALLED = 0
+    JUMPED = 1
+    BRANCHED = 2
+    TAKEN = 3  # The address itself is the value.
+    READ = 4
+
+
+CALLED, JUMPED, BRANCHED, TAKEN, READ = Use
 
 
 @dataclass(frozen=True)
@@ -48,30 +61,59 @@ class Survey:
     relative: References  # All but the jumps within a region that pass over its first bytes.
     absolute: References  # Immediates and displacements that might be addresses.
     guesses: Ints
-    unsound: Bools  # For each region.
+    traits: Ints  # For each region.
+    tail_calls: Ints  # The ends of the jumps that leave nothing above the return address. Sorted.
     flag_passers: Ints  # Entries of functions that take or return a value in the flags. Sorted.
+    starts: Bytes  # A bit for each byte from `origin` on: whether an instruction starts there.
+    origin: int
 
-    def targets(self, *uses: int) -> Ints:
+    def is_instruction(self, addresses: Ints) -> Bools:
+        at = np.clip(addresses - self.origin, -1, 8 * len(self.starts) - 1)  # The last is clear.
+        return np.asarray(self.starts[at >> 3] >> (at & 7) & 1 == 1)
+
+    def has(self, trait: Trait) -> Bools:
+        """For each region, and last for none."""
+        return np.append(self.traits & trait != 0, False)
+
+    def targets(self, *uses: Use) -> Ints:
         """What instructions refer to in any of these ways, sorted."""
         both = (self.relative, self.absolute)
         return distinct(*(rows.target[np.isin(rows.use, uses)] for rows in both))
 
 
+class _Swept(NamedTuple):
+    relative: References
+    absolute: References
+    traits: Ints
+    tail_calls: Ints
+    flag_passers: Ints
+    first_byte: int  # Of `starts`, in the whole survey's.
+    starts: Bytes
+
+
 def survey_code(binary: Binary, regions: Regions, workers: Workers) -> Survey:
-    sweep = partial(_sweep, binary, regions)
+    sweep, origin = partial(_sweep, binary, regions), regions.all[0].start
     sizes = (regions.ends - regions.starts).tolist()
     found = list(workers.map("Reading code", sweep, range(len(sizes)), sizes))
-    unsound = np.concatenate([np.zeros(0, bool), *(part[2] for part in found)])
-    relative = References.join([part[0] for part in found])
-    absolute = References.join([part[1] for part in found])
-    guesses = _guess(binary, regions.starts[~unsound], regions.ends[~unsound])
-    guesses = distinct(guesses, _guess_from_got(binary))
-    return Survey(relative, absolute, guesses, unsound, distinct(*(p[3] for p in found)))
+    starts = np.zeros((regions.all[-1].end - origin) // 8 + 2, np.uint8)
+    for part in found:
+        starts[part.first_byte : part.first_byte + len(part.starts)] |= part.starts
+    traits = joined([part.traits for part in found])
+    sound = traits & Trait.UNSOUND == 0
+    guesses = _guess(binary, regions.starts[sound], regions.ends[sound])
+    return Survey(
+        References.join([part.relative for part in found]),
+        References.join([part.absolute for part in found]),
+        distinct(guesses, _guess_from_got(binary)),
+        traits,
+        joined([part.tail_calls for part in found]),
+        distinct(*(part.flag_passers for part in found)),
+        starts,
+        origin,
+    )
 
 
-def _sweep(
-    binary: Binary, regions: Regions, batch: list[int]
-) -> tuple[References, References, Bools, Ints]:
+def _sweep(binary: Binary, regions: Regions, batch: list[int]) -> _Swept:
     starts, ends = regions.starts[batch], regions.ends[batch]
     pieces = [(a, binary.read(a, b - a)) for a, b in zip(starts.tolist(), ends.tolist())]
     code, firsts, decoded = x86.decode(pieces)
@@ -80,7 +122,9 @@ def _sweep(
     inside = (code.target >= starts[owner]) & (code.target < ends[owner])
     unsound = ints(decoded) != ends - starts
     internal = np.flatnonzero(is_branch & inside)
-    unsound[owner[internal[find(code.address, code.target[internal]) < 0]]] = True
+    aims = np.full(len(owner), -1)
+    aims[internal] = find(code.address, code.target[internal])
+    unsound[owner[internal[aims[internal] < 0]]] = True
 
     is_lea = code.opcode == x86.LEA
     use = np.select(
@@ -100,7 +144,7 @@ def _sweep(
         lowest, last = binary.loads[0].address, binary.loads[-1]
         for position, uses in (
             (code.displacement, use),
-            (code.immediate, np.full_like(use, TAKEN)),
+            (code.immediate * _may_hold_address(code), np.full_like(use, TAKEN)),
         ):
             rows = np.flatnonzero(sound & (position > 0))
             field = code.address[rows] + position[rows]
@@ -109,7 +153,20 @@ def _sweep(
             numbers.append(found[(values >= lowest) & (values < last.address + last.memory_size)])
     absolute = References.join(numbers)
     absolute = absolute[np.argsort(absolute.end, kind="stable")]
-    return relative, absolute, unsound, _find_flag_passers(code, ints(firsts))
+
+    traits, tail_calls = find_traits(binary, code, owner, aims, starts, ends, unsound)
+    bits = code.address - regions.all[0].start
+    first_byte = int(starts[0] - regions.all[0].start) // 8
+    marked = np.bincount((bits >> 3) - first_byte, 1 << (bits & 7)).astype(np.uint8)
+    passers = _find_flag_passers(code, ints(firsts))
+    return _Swept(relative, absolute, traits, tail_calls, passers, first_byte, marked)
+
+
+def _may_hold_address(code: x86.Instructions) -> Bools:
+    """The immediate of a bitwise operation or a product is a number."""
+    is_group = code.opcode == 0x81
+    is_number = np.isin(code.opcode, (0x0D, 0x25, 0x69, 0xA9, 0xF7))
+    return np.asarray(~is_number & ~(is_group & np.isin(code.register & 7, (1, 4))))
 
 
 def _find_flag_passers(code: x86.Instructions, firsts: Ints) -> Ints:

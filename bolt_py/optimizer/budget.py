@@ -1,68 +1,82 @@
 """What is worth its bytes. Functions are ranked by their counts for each byte of their size."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from bolt_py.emit.fragment import Fragment
+from bolt_py.elf.stripping import stripped_size
+from bolt_py.emit.file_plan import fixed_growth
+from bolt_py.errors import UnsupportedError
 from bolt_py.lift.program import Program
+from bolt_py.optimizer.call_graph import InliningPlan
+from bolt_py.optimizer.policy import Policy
 from bolt_py.profile.counts import Records
 
-NEGLIGIBLE = "it hardly runs"
+MAX_GROWTH = 0.15  # Of the stripped file, unless the user sets a bound.
+FREE_GROWTH = 1 << 19  # Below this, size is no reason to leave anything.
 WHOLE_BYTES = 1 << 20  # The densest functions, up to this size in all, are copied whole.
-TIGHT_DIVISOR = 4  # Where room is short, more functions pay better than whole ones.
+WHOLE_SHARE = 0.04  # Of the room, it goes to them even where it is short.
 NEGLIGIBLE_SHARE = 1e-3  # Beyond those, the thinnest up to this share of counts are not lifted.
-MAX_GROWTH = 0.2  # Of the loaded part of the file.
-FREE_GROWTH = 4 << 20  # Below this, size is no reason to leave anything.
-MAX_SHARE_FOR_SIZE = 0.02  # The share of the counts that may stay behind to save bytes.
-BYTES_PER_FRAGMENT, BYTES_PER_PIECE = 40, 2  # Alignment, FDE and search table; the map.
+BYTES_PER_RECORD = 14  # What the code of one counted edge comes to, with its share of the tables.
+SURPLUS = 1.15  # So much more than fits is copied, since the estimate is rough.
+STRANDED_BLOCKS = 8  # A block that stays behind takes about so many with it.
 
 
 @dataclass(frozen=True)
-class Ranking:
-    order: list[int]  # The densest first.
+class Allotment:
+    size: int  # Of the stripped input.
+    limit: int  # On its growth, in bytes.
+    is_strict: bool  # The user set it.
+    room: int  # What that leaves for copies.
+    order: list[int]  # The functions to copy, densest first.
     whole: set[int]
-    negligible: list[int]
+    least_count: float = 0  # A block that ran less often stays behind.
 
 
-def rank_functions(program: Program, records: Records, sampled: bool) -> Ranking:
-    """Samples prove nothing cold, so with them every function that has one is copied whole."""
-    traffic = records.traffic
+def allot_room(
+    program: Program, records: Records, inlining: InliningPlan, policy: Policy
+) -> Allotment:
+    size, bound = stripped_size(program.binary), policy.options.max_growth
+    fixed = fixed_growth(program)
+    limit = int(
+        max(FREE_GROWTH + fixed, MAX_GROWTH * size) if bound is None else size * bound / 100
+    )
+    traffic = {i: count * inlining.shares.get(i, 1) for i, count in records.traffic.items()}
     sizes = {index: program.size_of(index) for index in traffic}
     order = sorted(sizes, key=lambda index: -traffic[index] / sizes[index])
-    if sampled:
-        return Ranking(order, set(order), [])
-    is_tight = sum(sizes.values()) > FREE_GROWTH
-    whole, room = set(), WHOLE_BYTES // (TIGHT_DIVISOR if is_tight else 1)
+    if not policy.trusts_zero:  # Samples prove nothing cold, so each function is copied whole.
+        return Allotment(size, limit, bound is not None, limit - fixed, order, set(order))
+    room = limit - fixed
+    costs = {
+        i: BYTES_PER_RECORD * (end - first) + inlining.added.get(i, 0)
+        for i, (first, end) in records.spans.items()
+    }
+    whole, spare = set(), min(WHOLE_BYTES, max(WHOLE_SHARE * room, room - sum(costs.values())))
     for index in order:
-        if room > 0:
-            whole.add(index)
-        room -= sizes[index]
-    negligible, allowance = [], NEGLIGIBLE_SHARE * sum(traffic.values())
-    for index in reversed(order[len(whole) :]):
-        if (allowance := allowance - traffic[index]) < 0:
+        if spare <= 0:
             break
-        negligible.append(index)
-    return Ranking(order, whole, negligible)
+        whole.add(index)
+        spare -= max(0, sizes[index] - costs[index])
+    allowance, total = NEGLIGIBLE_SHARE * sum(traffic.values()), sum(costs.values())
+    while len(order) > max(1, len(whole)) and (
+        (allowance := allowance - traffic[order[-1]]) >= 0 or total > SURPLUS * room
+    ):
+        total -= costs[order.pop()]
+    return Allotment(size, limit, bound is not None, room, order, whole)
 
 
-def find_excess(
-    program: Program, records: Records, ranking: Ranking, copies: dict[int, list[Fragment]]
-) -> list[int]:
-    """The thinnest functions, without whose copies the file stays within its growth limit."""
-    loaded = sum(load.file_size for load in program.binary.loads)
-    growth = len(program.frame.data) + 8 * len(program.frame.fdes)  # The old records, again.
-    costs = {index: sum(map(_cost, fragments)) for index, fragments in copies.items()}
-    over = growth + sum(costs.values()) - max(FREE_GROWTH, MAX_GROWTH * loaded)
-    excess, allowance = [], MAX_SHARE_FOR_SIZE * sum(records.traffic.values())
-    for index in reversed(ranking.order):
-        if index in costs:
-            if over <= 0 or (allowance := allowance - records.traffic[index]) < 0:
-                break
-            excess.append(index)
-            over -= costs[index]
+def find_excess(allotment: Allotment, costs: Mapping[int, int], over: int) -> list[int]:
+    """The thinnest functions, whose copies come to `over` bytes. One copy always remains."""
+    excess = []
+    for index in reversed([index for index in allotment.order if index in costs][1:]):
+        if over <= 0:
+            break
+        excess.append(index)
+        over -= costs[index]
     return excess
 
 
-def _cost(fragment: Fragment) -> int:
-    frames = sum(len(frame.program) + 6 * len(frame.sites or ()) for frame in fragment.frames)
-    pieces = BYTES_PER_PIECE * len(fragment.pieces) // 3
-    return len(fragment.code) + frames + pieces + BYTES_PER_FRAGMENT
+def refuse_bound(program: Program, allotment: Allotment, growth: int) -> UnsupportedError:
+    least = -(-1000 * growth // allotment.size) / 10
+    return UnsupportedError(
+        f"{program.binary.path}: -max-growth cannot be met: the least possible is {least:g}%"
+    )

@@ -1,86 +1,124 @@
-"""From moved functions to a whole optimized file."""
+"""From moved functions to a whole optimized file, within the bound on its growth."""
 
-import hashlib
 from dataclasses import dataclass
+from pathlib import Path
 
-import numpy as np
-
-from bolt_py.arrays import Ints, ints
-from bolt_py.elf.address_map import PADDING, AddressMap
-from bolt_py.emit.linker import Placement, link, place_fragments
+from bolt_py.arrays import between, distinct
+from bolt_py.dwarf.plan import plan_debug_information
+from bolt_py.elf.address_map import AddressMap
+from bolt_py.elf.binary import Binary, parse_binary
+from bolt_py.elf.stripping import stripped_size
+from bolt_py.emit.file_plan import BYTES_PER_NAME
+from bolt_py.emit.linker import Placement, link, place_fragments, write_clones
+from bolt_py.emit.mapping import make_map
 from bolt_py.emit.output import Output
-from bolt_py.emit.patches import choose_redirected
-from bolt_py.lift.program import Program
-from bolt_py.optimizer.assembly import find_redirectable, order_fragments, plan_patches
+from bolt_py.ir.fixups import Space
+from bolt_py.ir.reasons import Pin, Reason
+from bolt_py.lift.selection import Selection
+from bolt_py.optimizer import budget
+from bolt_py.optimizer.arrangement import choose_patches, list_fragments, order_functions
 from bolt_py.optimizer.functions import Outcome
-from bolt_py.options import OptimizeOptions
+from bolt_py.optimizer.setting import Setting
+from bolt_py.safety.pointers import Slots, find_redirectable
 from bolt_py.workers import Workers
 
-DEBUG_INFO = (".debug_info", ".zdebug_info")
+BYTES_PER_FRAGMENT, BYTES_PER_PIECE, BYTES_PER_SITE = 44, 1.15, 6  # Alignment and FDE; map; LSDA.
+MARGIN = 1.3  # So much more is taken out than seems needed, since another attempt is slow.
 
 
 @dataclass(frozen=True)
 class Optimized:
-    data: bytes
+    binary: Binary
+    outcomes: list[Outcome]
     placement: Placement
+    growth: int  # Of the stripped file.
     warnings: list[str]
+    debug_files: dict[Path, bytes]
+
+
+@dataclass(frozen=True)
+class _Draft:
+    output: Output
+    address_map: AddressMap
+    code: bytearray
 
 
 def build_optimized(
-    program: Program,
+    setting: Setting,
+    selection: Selection,
     outcomes: list[Outcome],
-    options: OptimizeOptions,
-    sampled: bool,
     room: tuple[int, int],
+    path: Path,
     workers: Workers,
 ) -> Optimized:
-    moved = [outcome for outcome in outcomes if not outcome.reason]
-    redirectable = find_redirectable(program, moved)
-    placement = place_fragments(order_fragments(program, moved, options, redirectable), room[0])
-    redirected = choose_redirected(program, placement, ints(sorted(redirectable)))
-    patches = plan_patches(program, placement, outcomes, redirected, sampled)
-    address_map = _make_map(program, placement, patches.rows(program.binary))
-    output = Output.start(program, placement, patches, {".bolt.map": address_map.pack()}, 2)
-    debug_sections, warnings = _debug_sections(program, placement, address_map, options, workers)
-    code = link(program, placement, redirected, {})
-    data = output.finish(code, room[1], debug_sections=debug_sections)
-    return Optimized(data, placement, output.warnings + warnings)
-
-
-def _make_map(program: Program, placement: Placement, patches: Ints) -> AddressMap:
-    pieces = placement.pieces[:, :3].copy()
-    pads = np.flatnonzero(pieces[:, 0] == PADDING)
-    pieces[pads, 2] = pieces[pads - 1, 2] + pieces[pads - 1, 1]  # This packs best.
-    old = b"".join(program.binary.read(at, 5) for at in patches[patches[:, 0] == 0, 1].tolist())
-    digest, zeros = hashlib.sha256(program.binary.data).digest(), np.zeros_like
-    columns = pieces, patches, zeros(pieces[:, 0]), zeros(patches[:, 0])
-    code = np.array(
-        [(s.offset, s.address, s.file_size) for s in program.binary.loads if s.flags & 1]
+    program, allotment, options = setting.permits.program, setting.allotment, setting.policy.options
+    slots = find_redirectable(setting.permits)
+    costs = {each.index: _cost(setting, each) for each in outcomes if not each.pin}
+    excess = set(budget.find_excess(allotment, costs, sum(costs.values()) - allotment.room))
+    ordered = order_functions(
+        program, [o for o in outcomes if not o.pin and o.index not in excess], options
     )
-    return AddressMap(
-        digest,
-        placement.start,
-        *columns,
-        overwritten=old,
-        input_build_id=program.binary.build_id,
-        input_code=code,
+    while True:
+        outcomes = [
+            Outcome(o.index, Pin(Reason.NEGLIGIBLE)) if o.index in excess else o for o in outcomes
+        ]
+        ordered = [outcome for outcome in ordered if outcome.index not in excess]
+        draft = _draft(setting, selection, outcomes, ordered, slots, room[0])
+        output, placement = draft.output, draft.output.placement
+        debug = plan_debug_information(
+            program, placement, draft.address_map, path, options, workers
+        )
+        data = output.finish(draft.code, room[1], debug_sections=debug.sections)
+        growth = stripped_size(parse_binary(path, data)) - allotment.size
+        over = int(MARGIN * (growth - allotment.limit))
+        excess = set(
+            budget.find_excess(allotment, {o.index: costs[o.index] for o in ordered}, over)
+        )
+        if not excess:
+            break
+    if growth > allotment.limit and allotment.is_strict:
+        raise budget.refuse_bound(program, allotment, growth)
+    data, files = debug.finish(program, placement, data)
+    return Optimized(
+        parse_binary(path, data),
+        outcomes,
+        placement,
+        growth,
+        output.warnings + debug.warnings,
+        files,
     )
 
 
-def _debug_sections(
-    program: Program,
-    placement: Placement,
-    address_map: AddressMap,
-    options: OptimizeOptions,
-    workers: Workers,
-) -> tuple[dict[str, bytes], list[str]]:
-    if not any(map(program.binary.section, DEBUG_INFO)):
-        return {}, []
-    if not options.update_debug_sections:
-        return {}, ["moved code has no source lines; -update-debug-sections adds them"]
-    from bolt_py.dwarf.update import update_debug_sections
+def _draft(
+    setting: Setting,
+    selection: Selection,
+    outcomes: list[Outcome],
+    ordered: list[Outcome],
+    slots: Slots,
+    start: int,
+) -> _Draft:
+    program = setting.permits.program
+    placement = place_fragments(list_fragments(program, ordered, slots), start)
+    patches = choose_patches(setting, selection, placement, outcomes, slots)
+    address_map = make_map(program, placement, patches, (o.index for o in ordered if o.has_tables))
+    sections = {".bolt.map": address_map.pack()}
+    if clones := write_clones(placement):
+        sections[".bolt.tables"] = clones
+    output = Output.start(program, placement, patches, sections, 2)
+    spaces = {Space.CLONES: output.read_only.sections[1].address} if clones else {}
+    return _Draft(output, address_map, link(program, placement, distinct(slots.target), spaces))
 
-    ends = placement.addresses + ints([len(fragment.code) for fragment in placement.fragments])
-    entries = program.regions.starts[ints([fragment.function for fragment in placement.fragments])]
-    fragments = np.column_stack([placement.addresses, ends, entries])
-    return update_debug_sections(program.binary, address_map, fragments, workers)
+
+def _cost(setting: Setting, outcome: Outcome) -> int:
+    """An estimate of what the copy adds to the file."""
+    exports, start = (
+        setting.permits.exports,
+        setting.permits.program.regions.all[outcome.index].start,
+    )
+    name = BYTES_PER_NAME * bool(between(exports, start, start + 1))
+    total = len(outcome.words) // 5 + 10
+    for fragment in outcome.fragments:
+        total += sum(len(f.program) + BYTES_PER_SITE * len(f.sites or ()) for f in fragment.frames)
+        total += len(fragment.code) + sum(fragment.clones[::3]) + BYTES_PER_FRAGMENT + name
+        total += int(BYTES_PER_PIECE * len(fragment.pieces) / 4) + name * len(fragment.inlined)
+    return total

@@ -1,30 +1,22 @@
 """A profile's records, sorted by function and laid on each function's blocks."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from bolt_py.arch.x86 import decode as x86
-from bolt_py.arrays import Bools, Ints, joined, windows
+from bolt_py.arrays import Bools, Bytes, Ints, joined, windows
 from bolt_py.elf.binary import Binary
-from bolt_py.lift.function import Doubt, Function
+from bolt_py.ir.body import Counts
+from bolt_py.ir.function import Function
+from bolt_py.ir.reasons import Doubt, Reason
 from bolt_py.lift.program import Program
 from bolt_py.profile.addresses import AddressProfile
 from bolt_py.profile.model import EXTERNAL
 
-STALE = "its profile does not fit its code"
+CALL_EXTENSION, JUMP_EXTENSION = 2, 4  # Of the opcode 0xff.
 MAX_MISMATCHING_SHARE = 0.1  # Hardware records a few impossible branches.
-
-
-@dataclass
-class Counts:
-    blocks: list[int]
-    edges: dict[tuple[int, int], int] = field(default_factory=dict)  # By block and destination.
-    calls: list[tuple[int, int, int]] = field(default_factory=list)  # Site, target, count.
-    entries: int = 0
-    # From samples: for each well-sampled forward branch, whether it is mostly taken.
-    forward_taken: list[bool] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -36,6 +28,8 @@ class Records:
     weights: dict[int, int]  # Each count belongs to one function: its source's, if it has one.
     traffic: dict[int, int]  # Counts that enter it too: a leaf may have no others.
     jump_targets: dict[int, list[int]]  # Where each function's indirect jumps are known to go.
+    calls: Ints  # The rows whose source looks like a call, once each.
+    are_samples: bool
 
     def of(self, owner: int) -> list[list[int]]:
         rows: list[list[int]] = self.rows[slice(*self.spans[owner])].tolist()
@@ -63,17 +57,31 @@ def group_records(program: Program, profile: AddressProfile) -> Records:
     traffic = dict(zip(spans, totals[list(spans)].tolist()))
     jump_targets = defaultdict(list)
     inner = np.flatnonzero(~crossing & (sources >= 0))
-    inner = inner[_may_be_indirect_jump(program.binary, rows[inner, 0])]
+    inner = inner[_may_be_indirect(program.binary, rows[inner, 0], JUMP_EXTENSION)]
     for owner, target in zip(sources[inner].tolist(), rows[inner, 1].tolist()):
         jump_targets[owner].append(target)
-    return Records(listed[order], spans, weights, traffic, jump_targets)
+    calls = rows[(sources >= 0) & (not profile.is_sampled)]
+    calls = calls[
+        _may_be_call(program.binary, calls[:, 0]) & ((calls[:, 1] - calls[:, 0]) // 8 != 0)
+    ]
+    return Records(listed[order], spans, weights, traffic, jump_targets, calls, profile.is_sampled)
 
 
-def _may_be_indirect_jump(binary: Binary, addresses: Ints) -> Bools:
+def _heads(binary: Binary, addresses: Ints) -> Bytes:
     offsets = np.clip(binary.offsets_of(addresses), 0, len(binary.data) - 4)
-    head = windows(binary.data, "<u4")[offsets].view(np.uint8).reshape(-1, 4)
-    is_jump = ((head[:, :3] == 0xFF) & (head[:, 1:] & 0x38 == 0x20)).any(axis=1)
-    return np.asarray(is_jump & (head[:, 0] & 0xF0 != 0x70) & (head[:, 0] != 0x0F))
+    return windows(binary.data, "<u4")[offsets].view(np.uint8).reshape(-1, 4)
+
+
+def _may_be_indirect(binary: Binary, addresses: Ints, extension: int) -> Bools:
+    head = _heads(binary, addresses)
+    matches = ((head[:, :3] == 0xFF) & (head[:, 1:] >> 3 & 7 == extension)).any(axis=1)
+    return np.asarray(matches & np.isin(head[:, 0], (0xFF, 0x3E, 0xF2, *range(0x40, 0x50))))
+
+
+def _may_be_call(binary: Binary, addresses: Ints) -> Bools:
+    head = _heads(binary, addresses)
+    is_direct = (head[:, 0] == 0xE8) | ((head[:, 0] == 0x67) & (head[:, 1] == 0xE8))
+    return np.asarray(is_direct | _may_be_indirect(binary, addresses, CALL_EXTENSION))
 
 
 def count_branches(program: Program, function: Function, records: list[list[int]]) -> Counts:
@@ -104,7 +112,8 @@ def count_branches(program: Program, function: Function, records: list[list[int]
                 continue
             target = direct
         elif kind <= x86.NOP and target != following:
-            mismatching += count * (target != EXTERNAL)
+            skips_lock = function.opcodes[row] & 0xF0 == 0x70
+            mismatching += count * (target != EXTERNAL and not skips_lock)
             continue
         if is_call and target != following:
             counts.calls.append((source, target, count))
@@ -117,7 +126,7 @@ def count_branches(program: Program, function: Function, records: list[list[int]
         else:
             counts.blocks[numbers[row]] = max(counts.blocks[numbers[row]], count)
     if mismatching > MAX_MISMATCHING_SHARE * sum(record[2] for record in records):
-        raise Doubt(STALE)
+        raise Doubt(Reason.STALE)
     outflow = [0] * len(blocks)
     for (number, target), count in counts.edges.items():
         outflow[number] += count

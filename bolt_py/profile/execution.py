@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 
 from bolt_py.arrays import Ints
+from bolt_py.ir.reasons import Doubt
 from bolt_py.lift.cfg import lift_functions
-from bolt_py.lift.function import Doubt
 from bolt_py.lift.program import Program
 from bolt_py.profile.addresses import AddressProfile
 from bolt_py.profile.counts import Records, group_records
@@ -27,21 +27,19 @@ def counted_execution(
     """The same for a profile without traces: each block is a range."""
     records = group_records(program, profile)
     owners = list(records.spans)
-    work = partial(_count_batch, program, records, profile.is_sampled)
+    work = partial(_count_batch, program, records)
     found = list(workers.map("Counting blocks", work, owners, [*map(program.size_of, owners)]))
     ranges, calls = (np.concatenate([no_rows(3), *(part[i] for part in found)]) for i in (0, 1))
     return ranges, calls if profile.is_sampled else profile.branches[:, :3]
 
 
-def _count_batch(
-    program: Program, records: Records, sampled: bool, batch: list[int]
-) -> tuple[Ints, Ints]:
+def _count_batch(program: Program, records: Records, batch: list[int]) -> tuple[Ints, Ints]:
     ranges, calls = [], []
-    for owner, function in lift_functions(program, batch):
+    for _, function in lift_functions(program, batch):
         if isinstance(function, Doubt):
             continue
         try:
-            counts = count_function(program, function, records.of(owner), sampled)
+            counts = count_function(program, function, records)
         except Doubt:
             continue
         ranges += [(b.start, b.last, n) for b, n in zip(function.blocks, counts.blocks) if n]

@@ -8,13 +8,8 @@ from string import Template
 
 from bolt_py.arrays import Ints, align_up
 from bolt_py.elf.demangle import demangle
-from bolt_py.lift.cfg import DATA_IN_CODE
-from bolt_py.lift.regions import STUB, UNBOUNDED
-from bolt_py.lift.selection import SKIPPED
-from bolt_py.optimizer.budget import NEGLIGIBLE
-from bolt_py.optimizer.fitness import LAID_OUT
-from bolt_py.optimizer.rewrite import CACHE_LINE
-from bolt_py.profile.counts import STALE
+from bolt_py.ir.body import CACHE_LINE
+from bolt_py.ir.reasons import Reason
 from bolt_py.report.advice import describe_coverage, describe_uncounted
 from bolt_py.report.statistics import Heat, heat_by_unit
 from bolt_py.results import FunctionResult, OptimizeResult
@@ -23,15 +18,15 @@ COLUMNS, ROWS = 128, 56
 COLOURS = ("#dbe6f3", "#b3cde8", "#fde3a7", "#fbb05b", "#f2702f", "#cf2f22", "#7f0d1c")
 MAX_HOTTEST, MAX_LEFT_ALONE, MAX_NAME = 1000, 100, 300
 UNREMARKABLE = {
-    STUB: "PLT stubs, which always stay",
-    NEGLIGIBLE: "Too seldom run to be worth a copy",
+    Reason.STUB.value: "PLT stubs, which always stay",
+    Reason.NEGLIGIBLE.value: "Too seldom run to be worth a copy",
 }
 REMEDIES = {
-    STALE: "Profile this build again.",
-    LAID_OUT: "Profile with -instrument.",
-    SKIPPED: "Take it out of -skip-funcs.",
-    DATA_IN_CODE: "Move the data to .rodata, or outside the function's bounds.",
-    UNBOUNDED: "Add .size, or .cfi_startproc and .cfi_endproc.",
+    Reason.STALE.value: "Profile this build again.",
+    Reason.LAID_OUT.value: "Profile with -instrument.",
+    Reason.SKIPPED.value: "Take it out of -skip-funcs.",
+    Reason.DATA_IN_CODE.value: "Move the data to .rodata, or outside the function's bounds.",
+    Reason.UNBOUNDED.value: "Add .size, or .cfi_startproc and .cfi_endproc.",
     "it starts with room for a patch": "Build without -fpatchable-function-entry or XRay.",
     "a call that yields": "Use a RIP-relative lea instead.",
     "a relocation disagrees": "Link again; the file may have been changed after linking.",

@@ -9,9 +9,9 @@ import numpy as np
 from bolt_py.arrays import Ints, joined
 from bolt_py.elf.constants import PAGE_SIZE
 from bolt_py.emit.linker import Placement
+from bolt_py.ir.body import CACHE_LINE
 from bolt_py.lift.program import Program
 from bolt_py.optimizer.functions import Outcome
-from bolt_py.optimizer.rewrite import CACHE_LINE
 from bolt_py.results import BranchStatistics, Footprint, FunctionResult
 
 COVERED = 0.99
@@ -27,11 +27,11 @@ class Heat:
     counts: Ints
 
 
-def gather_heat(outcomes: list[Outcome], placement: Placement) -> Heat:
-    addresses, sizes, counts = joined([outcome.executed for outcome in outcomes]).reshape(-1, 3).T
-    new = placement.copies(addresses)
-    copied = new != addresses  # A block that only jumps or pads is gone.
-    return Heat(addresses[copied], new[copied], sizes[copied], counts[copied])
+def gather_heat(program: Program, outcomes: list[Outcome], placement: Placement) -> Heat:
+    olds, offsets, sizes, counts = joined([o.executed for o in outcomes]).reshape(-1, 4).T
+    entries = placement.copies(program.regions.starts[[outcome.index for outcome in outcomes]])
+    news = offsets + np.repeat(entries, [len(outcome.executed) // 4 for outcome in outcomes])
+    return Heat(olds, news, sizes, counts)
 
 
 def heat_by_unit(
@@ -80,8 +80,8 @@ def list_functions(
             outcome.index,
             share=shares[outcome.index],
             moved_bytes=sum(len(fragment.code) for fragment in outcome.fragments),
-            new_address=None if outcome.reason else placement.copies.of(start),
-            reason=outcome.reason,
+            new_address=None if outcome.pin else placement.copies.of(start),
+            reason=str(outcome.pin or ""),
             graph=outcome.graph,
         )
         functions.append(function)

@@ -6,15 +6,19 @@ from dataclasses import dataclass
 from bolt_py.arrays import distinct
 from bolt_py.elf import address_map as maps
 from bolt_py.elf.binary import Binary
-from bolt_py.elf.reader import Reader
 from bolt_py.errors import BadInputError
 from bolt_py.verify.copies import check_copies
+from bolt_py.verify.counters import check_counted_flow, remove_counters
+from bolt_py.verify.evidence import check_evidence
 from bolt_py.verify.flow import Flow, check_flow
 from bolt_py.verify.frames import check_frames, read_tables
 from bolt_py.verify.functions import read_functions
+from bolt_py.verify.guards import check_guards
 from bolt_py.verify.headers import check_headers, check_with_lief
 from bolt_py.verify.image import Evictions, check_image
+from bolt_py.verify.inlining import check_inlining
 from bolt_py.verify.old_code import check_old_code, check_stale_copies, read_code_patches
+from bolt_py.verify.old_instructions import OldInstructions
 from bolt_py.verify.patches import (
     check_entries,
     check_listed_targets,
@@ -51,10 +55,22 @@ def _check(subject: Subject, workers: Workers) -> Verified:
     check_headers(subject)  # First: it bounds the sizes in the map by the size of the file.
     evictions = check_image(subject)
     check_with_lief(subject)  # Before the large arrays exist, since it copies the file.
+    counting = None
+    if subject.is_instrumented:
+        subject, *counting = remove_counters(subject)
     code, operands = check_copies(subject, workers)
-    flow = Flow(subject, code)
+    pointers = read_pointer_patches(subject, evictions)
+    flow = Flow(subject, code, dict(zip(pointers.new.tolist(), pointers.old.tolist())))
+    old = OldInstructions(flow)
+    check_guards(flow, old)  # Before the flow: it marks code that nothing may jump into.
     check_flow(flow)
-    redirected = _check_patches(flow, evictions, operands, workers)
+    if counting:
+        check_counted_flow(flow, *counting)
+    in_code = Redirections.join([operands, read_code_patches(flow)])
+    redirected = _check_patches(flow, evictions, in_code, pointers, workers)
+    if subject.map.version > 1:  # Version 1 has neither.
+        check_evidence(flow, old, in_code)
+        check_inlining(flow, old)
     tables = read_tables(subject)
     frame = check_frames(subject, tables)
     check_unwinding(flow, frame, tables, workers)
@@ -68,17 +84,22 @@ def _check(subject: Subject, workers: Workers) -> Verified:
 
 
 def _check_patches(
-    flow: Flow, evictions: Evictions, operands: Redirections, workers: Workers
+    flow: Flow,
+    evictions: Evictions,
+    in_code: Redirections,
+    pointers: Redirections,
+    workers: Workers,
 ) -> int:
     """Returns the number of redirected addresses."""
     subject = flow.subject
     check_entries(flow)
     check_table_entries(flow, evictions)
     check_listed_targets(flow)
-    values = Redirections.join(
-        [operands, read_code_patches(flow), read_pointer_patches(subject, evictions)]
-    )
+    values = Redirections.join([in_code, pointers])
     flow.require(values.site, values.new, values.old, "the pointer", indirect=True)
+    if subject.map.version > 1:  # A label that serves only a dispatch is never compared.
+        evidence = subject.map.evidence[subject.map.patches[:, 0] == maps.POINTER]
+        values = pointers[evidence == maps.Evidence.VTABLE]
     check_agreement(subject, values)
     redirected = distinct(values.old[values.old != values.new])
     check_stale_copies(flow, redirected)
@@ -88,11 +109,10 @@ def _check_patches(
 
 
 def _pair_up(original: Binary, output: Binary) -> Subject:
-    tables = maps.find_marked_segment(output, maps.MAP_MAGIC)
-    if tables is None:
+    marks = (maps.MAP_MAGIC, maps.COUNTERS_MAGIC)
+    tables = next(filter(None, (maps.find_marked_segment(output, mark) for mark in marks)), None)
+    if tables is None or (address_map := maps.read_address_map(output, tables)) is None:
         raise BadInputError(f"{output.path}: it has no address map, so bolt did not optimize it")
-    data = output.read(tables.address, tables.file_size)
-    address_map = maps.parse_address_map(Reader.over(f"{output.path}: the address map", data))
     if address_map.input_digest != hashlib.sha256(original.data).digest():
         raise BadInputError(f"{output.path}: it was made from another input than {original.path}")
     return Subject(original, output, address_map, tables, read_functions(original))

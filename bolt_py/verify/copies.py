@@ -9,6 +9,7 @@ from functools import partial
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bolt_py.arch.x86 import listing as x86
 from bolt_py.arrays import Bools, Bytes, Ints, distinct, find, find_range, ints, joined, spread
@@ -19,7 +20,7 @@ from bolt_py.verify.values import Redirections, holds_immediate
 from bolt_py.verify.walk import glimpse, settle
 from bolt_py.workers import BATCH_BYTES, Workers
 
-CALL_THROUGH_RIP, JUMP_THROUGH_RIP, BND = 0x15FF, 0x25FF, 0xF2
+CALL_THROUGH_RIP, JUMP_THROUGH_RIP, BND, LOCK = 0x15FF, 0x25FF, 0xF2, 0xF0
 IMMEDIATE_SIZES = (0, 1, 2, 4)
 # The no-ops that processor manuals recommend, without their optional prefixes.
 PLAIN_NOPS = {
@@ -35,7 +36,9 @@ class NewCode:
     listing: x86.Listing
     role: Bytes  # The kind of its piece.
     old: Ints  # Its old address; NOWHERE for padding.
-    old_size: Bytes  # Of the old instruction; 1 for a JUMP or padding.
+    old_size: Bytes  # Of the old instruction; 1 for most that are no copies.
+    context: NDArray[np.int32]
+    is_inner: Bools  # It relies on the instruction before it, so nothing may jump to it.
 
 
 def check_copies(subject: Subject, workers: Workers) -> tuple[NewCode, Redirections]:
@@ -53,6 +56,8 @@ def check_copies(subject: Subject, workers: Workers) -> tuple[NewCode, Redirecti
         np.concatenate([none, *(part.role for part in parts)]),
         joined([part.old for part in parts]),
         np.concatenate([none, *(part.old_size for part in parts)]),
+        np.concatenate([none.astype(np.int32), *(part.context for part in parts)]),
+        np.concatenate([none.astype(bool), *(part.is_inner for part in parts)]),
     )
     return code, Redirections.join([values for _, values in found])
 
@@ -65,6 +70,9 @@ def _check_sources(subject: Subject) -> None:
     first = find_range(starts, ends, olds)
     last = find_range(starts, ends, olds + np.maximum(sizes - 1, 0) * (kinds == maps.COPY))
     sound = ((first >= 0) & (first == last)) | (kinds == maps.PADDING) | (kinds == maps.JUMP)
+    subject.require(
+        kinds < maps.COUNTER, subject.piece_starts, "it counts, in a file that has no counters"
+    )
     subject.require(sound, subject.piece_starts, "the map's old address is not in the input's code")
 
 
@@ -81,14 +89,20 @@ def _check_span(subject: Subject, batch: list[tuple[int, int]]) -> tuple[NewCode
 
     piece = np.searchsorted(starts, listing.address, side="right") - 1
     role = kinds[piece].astype(np.uint8)
-    old = np.where(role == maps.PADDING, NOWHERE, olds[piece] + listing.address - starts[piece])
-    code = NewCode(listing, role, old, np.where(role == maps.COPY, listing.size, 1))
-    alone = (role == maps.COPY) | (role == maps.PADDING) | (listing.size == sizes[piece])
+    inward, is_copy = listing.address - starts[piece], role == maps.COPY
+    old = np.where(role == maps.PADDING, NOWHERE, olds[piece] + inward * is_copy)
+    is_sequence = (role == maps.ENTER) | (role == maps.GUARD)
+    is_guarded = subject.map.pieces[span.start + piece - 1, 0] == maps.GUARD
+    context = subject.map.contexts[span][piece].astype(np.int32)
+    sizes_before = np.where(is_copy, listing.size, 1).astype(np.uint8)
+    code = NewCode(
+        listing, role, old, sizes_before, context, (is_sequence & (inward > 0)) | is_guarded
+    )
+    alone = is_copy | is_sequence | (role == maps.PADDING) | (listing.size == sizes[piece])
     subject.require(alone, listing.address, "a branch is not the only instruction of its piece")
     _check_branches(subject, code)
     _check_got_calls(subject, code)
     _check_padding(subject, listing[role == maps.PADDING], raw, start)
-    is_copy = role == maps.COPY
     return code, _check_copied(subject, listing[is_copy], old[is_copy])
 
 
@@ -129,9 +143,12 @@ def _check_padding(subject: Subject, padding: x86.Listing, raw: bytes, start: in
 
 
 def _check_copied(subject: Subject, new: x86.Listing, old: Ints) -> Redirections:
-    movable = ~np.isin(new.kind, (x86.RIGID, x86.JCC, x86.JMP))
+    skips_lock = (new.kind == x86.JCC) & (new.size == 2) & (new.target == new.end + 1)
+    skips_lock &= (np.roll(old, -1) == old + 2) & (np.roll(new.address, -1) == new.end)
+    skips_lock[skips_lock] = read_integers(subject.original, old[skips_lock] + 2, "u1") == LOCK
+    movable = ~np.isin(new.kind, (x86.RIGID, x86.JCC, x86.JMP)) | skips_lock
     subject.require(movable, new.address, "the instruction cannot be copied as it is")
-    relative = np.flatnonzero(new.is_branch | new.uses_rip)
+    relative = np.flatnonzero((new.is_branch & ~skips_lock) | new.uses_rip)
     field = np.full(len(old), NOWHERE)
     field[relative] = _find_displacements(subject, new[relative])
 

@@ -1,6 +1,7 @@
 """The input's functions, as its FDEs and symbols describe them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from bolt_py.arrays import Ints, distinct, find_range, ints, joined
 from bolt_py.elf import constants as c
@@ -23,6 +24,14 @@ class FdeIndex:
     def of(cls, frame: EhFrame) -> "FdeIndex":
         fdes = sorted(frame.fdes, key=lambda fde: fde.start)
         return cls(fdes, ints([fde.start for fde in fdes]), ints([fde.end for fde in fdes]))
+
+    @cached_property
+    def by_start(self) -> dict[int, Fde]:
+        return {fde.start: fde for fde in self.fdes}
+
+    @cached_property
+    def lsdas(self) -> list[int]:
+        return sorted({fde.lsda for fde in self.fdes if fde.lsda})
 
     def locate(self, addresses: Ints) -> Ints:
         return find_range(self.starts, self.ends, addresses)

@@ -104,9 +104,7 @@ def _old_landing_pads(subject: Subject) -> Ints:
         if fde.lsda and (number in patched or original.read(fde.lsda, 1) != bytes([OMIT])):
             try:
                 reader = original.reader(fde.lsda, "the LSDA")
-                sites = parse_lsda(
-                    reader, fde.start, fde.end, TypeTable(), is_position_independent=False
-                )
+                sites = parse_lsda(reader, fde.start, fde.end, TypeTable(), False, index.lsdas)
             except BadInputError:
                 continue  # A damaged LSDA names no target. Moving its code fails elsewhere.
             pads += [site.landing_pad % (1 << 63) for site in sites]

@@ -45,6 +45,9 @@ class Subject:
         """The addresses of the patches of one kind."""
         return np.asarray(self.map.patches[self.map.patches[:, 0] == kind, 1])
 
+    def read_piece(self, piece: int) -> bytes:
+        return self.output.read(int(self.piece_starts[piece]), int(self.map.pieces[piece, 1]))
+
     def is_new(self, addresses: Ints) -> Bools:
         return (addresses >= self.map.code_address) & (addresses < self.code_end)
 

@@ -21,7 +21,8 @@ from bolt_py.elf.reader import Reader
 from bolt_py.errors import BadInputError
 from bolt_py.verify.flow import Flow, continues_previous, runs_on
 from bolt_py.verify.functions import FdeIndex
-from bolt_py.verify.subject import NOWHERE, Subject
+from bolt_py.verify.subject import NOWHERE, Subject, read_integers
+from bolt_py.verify.walk import ENDBR64
 from bolt_py.workers import Workers
 
 PASS_THROUGH = 0  # The number of the handling that lets every exception by.
@@ -53,6 +54,8 @@ class Unwinding:
     """What some FDEs of one file say. Rows and handlings have numbers that both files share."""
 
     numbers: dict[Hashable, int]
+    lsdas: list[int] = field(default_factory=list)
+    has_encodings: bool = False  # They are part of a handling: a small runtime may read no others.
     rows: Timeline = field(default_factory=Timeline)
     handlings: Timeline = field(default_factory=Timeline)
     pads: Timeline = field(default_factory=Timeline)
@@ -71,10 +74,16 @@ class Unwinding:
             return
         gap, table = (personality, "no call site"), TypeTable()
         self._handle(fde.start, 0, gap)
-        for site in parse_lsda(lsda, fde.start, fde.end, table, is_position_independent):
+        for site in parse_lsda(
+            lsda, fde.start, fde.end, table, is_position_independent, self.lsdas
+        ):
             actions = tuple(_meaning(number, table) for number in site.filters)
-            handling = personality, bool(site.landing_pad), actions
-            self._handle(site.start, site.landing_pad, handling if any(handling[1:]) else None)
+            encodings = (
+                table.site_encoding,
+                table.encoding & 0x7F if any(site.filters) else 0,
+            ) * self.has_encodings
+            handling = personality, bool(site.landing_pad), actions, encodings
+            self._handle(site.start, site.landing_pad, handling if any(handling[1:3]) else None)
             self._handle(site.end, 0, gap)
 
     def _handle(self, address: int, pad: int, handling: Hashable) -> None:
@@ -89,6 +98,7 @@ def check_unwinding(flow: Flow, frame: EhFrame, tables: Reader, workers: Workers
     subject, code, index = flow.subject, flow.code, FdeIndex.of(frame)
     bare = np.flatnonzero(index.locate(code.listing.address) < 0)
     bare = bare[(code.role[bare] != maps.PADDING) & (code.role[bare] != maps.JUMP)]
+    bare = bare[read_integers(subject.output, code.listing.address[bare], "<u4") != ENDBR64]
     had_none = subject.functions.index.locate(code.old[bare]) < 0
     subject.require(had_none, code.listing.address[bare], "the instruction has lost its FDE")
     rows = np.flatnonzero(runs_on(code, np.arange(len(code.old) - 1)))
@@ -134,20 +144,25 @@ def _check_fdes(
     jumps = jumps[continues_previous(code, jumps)]
     sound = _has_row_after_previous(flow, new, old, jumps)
     subject.require(sound, code.listing.address[jumps], "the added jump has a stale unwind row")
-    _check_padding(flow, new, old, padding)
+    if not subject.is_instrumented:  # Its padding stands for counters, which move %rsp.
+        _check_padding(flow, new, old, padding)
 
 
 def _read_both(
     subject: Subject, frame: EhFrame, tables: Reader, fdes: list[Fde], owners: Ints
 ) -> tuple[Unwinding, Unwinding]:
     numbers: dict[Hashable, int] = {None: PASS_THROUGH}
-    new, old, original = Unwinding(numbers), Unwinding(numbers), subject.original
+    original, is_plain = subject.original, subject.map.version > 1
+    new, old = (
+        Unwinding(numbers, [], is_plain),
+        Unwinding(numbers, subject.functions.index.lsdas, is_plain),
+    )
     try:
         for fde in fdes:
             new.add(
                 frame,
                 fde,
-                _new_lsda(tables, fde) if fde.lsda else None,
+                _new_lsda(tables, fde, is_plain) if fde.lsda else None,
                 original.is_position_independent,
             )
         for fde in (subject.functions.index.fdes[owner] for owner in owners.tolist()):
@@ -158,11 +173,17 @@ def _read_both(
     return new, old
 
 
-def _new_lsda(tables: Reader, fde: Fde) -> Reader:
+def _new_lsda(tables: Reader, fde: Fde, is_plain: bool) -> Reader:
     """The reader passes over the bit for indirection, so the encodings are checked here."""
     header = tables.at(fde.lsda - tables.address, "the LSDA")
     reader = header.at(header.offset, "the LSDA")
     base = header.byte("the landing pad encoding")
+    if is_plain:
+        if base != pointers.OMIT:
+            raise header.error(
+                "an LSDA with a base for its landing pads, which small runtimes ignore"
+            )
+        return reader
     if base != pointers.OMIT:
         header.skip(4, "the landing pad base")
     types = header.byte("the type encoding")

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from bolt_py.arch.x86 import listing as x86
-from bolt_py.arrays import Ints, find, joined
+from bolt_py.arrays import Bools, Ints, find, joined
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
+from bolt_py.elf.headers import Section
 from bolt_py.elf.relocations import read_dynamic_relocations
 from bolt_py.elf.symbols import SymbolTable, read_symbols
 from bolt_py.verify.subject import Subject
 
 DATA_TYPES = (c.SHT_PROGBITS, c.SHT_INIT_ARRAY, c.SHT_FINI_ARRAY, c.SHT_PREINIT_ARRAY)
-UNWIND_SECTIONS = (".eh_frame", ".gcc_except_table", ".sframe")
+UNWIND_SECTIONS = (".eh_frame", ".gcc_except_table", ".sframe", ".interp", ".stapsdt")
 WORDS_AT_ONCE = 1 << 18
 
 
@@ -24,6 +25,9 @@ class Redirections:
     site: Ints
     old: Ints
     new: Ints
+
+    def __getitem__(self, rows: Bools) -> "Redirections":
+        return Redirections(self.site[rows], self.old[rows], self.new[rows])
 
     @classmethod
     def join(cls, parts: list["Redirections"]) -> "Redirections":
@@ -48,6 +52,11 @@ def relocation_targets(binary: Binary, symbols: SymbolTable) -> tuple[Ints, Ints
     own[named] = symbols.has_address[rows.symbols[named]]
     targets[named] += symbols.values[rows.symbols[named]]
     return rows.places[own], rows.types[own], targets[own]
+
+
+def data_areas(binary: Binary) -> list[Section]:
+    areas = (area for area in binary.areas if not area.is_code and area.type in DATA_TYPES)
+    return [area for area in areas if not area.name.startswith(UNWIND_SECTIONS)]
 
 
 def check_agreement(subject: Subject, values: Redirections) -> None:
@@ -83,9 +92,7 @@ def check_stale_data(subject: Subject, redirected: Ints) -> None:
     refuse_stale(subject, redirected, places[kept], targets[kept], "a relocation")
     exported = symbols.values[symbols.has_address]
     refuse_stale(subject, redirected, exported, exported, "a dynamic symbol")
-    for area in () if output.is_position_independent else subject.original.areas:
-        if area.is_code or area.type not in DATA_TYPES or area.name.startswith(UNWIND_SECTIONS):
-            continue
+    for area in () if output.is_position_independent else data_areas(subject.original):
         for low in range(area.address + -area.address % 8, area.end, 8 * WORDS_AT_ONCE):
             count = min((area.end - low) // 8, WORDS_AT_ONCE)
             words = np.frombuffer(output.read(low, 8 * count), "<i8")

@@ -6,6 +6,7 @@ not always right, so only the length and the id of each instruction are taken fr
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from enum import IntEnum
 
 import numpy as np
 from capstone import x86_const
@@ -18,14 +19,33 @@ from bolt_py.arch.x86.sweep import (
     byte_set,
     sweep_pieces,
 )
-from bolt_py.arrays import Ints, ints, joined, windows
+from bolt_py.arrays import Bools, Ints, ints, joined, windows
 
-# What an instruction does to control flow, as far as moving it is concerned.
-PLAIN, NOP, CALL, INDIRECT_CALL, XBEGIN, JCC, JMP, INDIRECT_JMP, RET, RIGID = range(10)
+
+class Kind(IntEnum):
+    """What an instruction does to control flow. From JCC on, it ends a block."""
+
+    PLAIN = 0
+    NOP = 1
+    CALL = 2
+    INDIRECT_CALL = 3
+    XBEGIN = 4
+    JCC = 5
+    JMP = 6
+    INDIRECT_JMP = 7
+    RET = 8
+    RIGID = 9  # It depends on its address in a way that no copy can keep.
+
+
+PLAIN, NOP, CALL, INDIRECT_CALL, XBEGIN, JCC, JMP, INDIRECT_JMP, RET, RIGID = Kind
+TRAPS = ("ud2", "ud1", "ud0", "hlt")  # Execution does not go on after these.
 ENDBR64 = b"\xf3\x0f\x1e\xfa"
 UD2 = b"\x0f\x0b"
-LEA = 0x8D
+LEA, LOCK = 0x8D, 0xF0
 
+_IS_TRAP = np.isin(
+    range(x86_const.X86_INS_ENDING), [getattr(x86_const, f"X86_INS_{t.upper()}") for t in TRAPS]
+)
 _PREFIXES = LEGACY_PREFIXES | byte_set(range(0x40, 0x50))
 
 
@@ -43,6 +63,12 @@ class Instructions:
     field: Ints  # The 32-bit displacement that leads to `target`.
     displacement: Ints  # A 32-bit displacement that is not relative to %rip.
     immediate: Ints  # An immediate of 32 or 64 bits.
+    modrm: Ints  # The ModRM byte.
+    rex: Ints  # The prefix itself, or 0.
+
+    @property
+    def is_trap(self) -> Bools:
+        return np.asarray(_IS_TRAP[self.id])
 
     def __getitem__(self, index: slice | Ints) -> "Instructions":
         return Instructions(*(getattr(self, name)[index] for name in _COLUMNS))
@@ -107,6 +133,8 @@ def _read_fields(
     xbegin = (first == 0xC7) & (second == 0xF8)
     near = near_jcc | (first == 0xE8) | (first == 0xE9) | xbegin
     counted = first & 0xFC == 0xE0  # loop, loope, loopne and jrcxz have no long form.
+    # A jump over a lock prefix and the instruction that it leads into are copied as one.
+    short_jcc &= (second != 1) | (byte[ends] != LOCK)
     short = short_jcc | (first == 0xEB) | counted
     kind = np.select(
         [
@@ -126,15 +154,19 @@ def _read_fields(
     relative = rip | near
     distances = np.where(short, byte[ends - 1].view(np.int8), word[after])
     opcode = np.where(kind == JCC, np.where(escaped, second, first) & 15, first)
+    rex = np.where((at > starts) & (byte[at - 1] & 0xF0 == 0x40), byte[at - 1], 0).astype(np.int64)
+    rex |= (first == 0xC4) * (~second >> 5 & 3)
     return Instructions(
         addresses,
         sizes,
         ids,
         kind,
         opcode.astype(np.int64),
-        (extension + 8 * ((at > starts) & (byte[at - 1] & 0xF4 == 0x44))).astype(np.int64),
+        extension + 2 * (rex & 4),
         np.where(relative | short, addresses + sizes + distances, -1),
         np.where(relative, after - starts, 0),
         np.where(wide & (kind != NOP), after - starts, 0),
         np.where(~near & ((rest == 4) | (rest == 8)), sizes - rest, 0),
+        np.where(has_modrm, modrm_at - starts, 0),
+        rex,
     )

@@ -80,3 +80,8 @@ def _decode(code: bytes, address: int, limit: int) -> bytes:
     raw = ctypes.string_at(found, count * RECORD.itemsize)
     capstone._cs.cs_free(found, count)
     return raw
+
+
+def split_instructions(code: bytes) -> list[bytes]:
+    """The whole instructions with which `code` starts."""
+    return [code[at : at + size] for at, size, _, _ in _engine().disasm_lite(code, 0)]

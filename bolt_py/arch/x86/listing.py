@@ -13,6 +13,7 @@ from capstone import x86_const
 from numpy.typing import NDArray
 
 from bolt_py.arch.x86.engine import RECORD, TEXT_WIDTH, disassemble, read_records
+from bolt_py.arch.x86.flags import flag_effects
 from bolt_py.arrays import Bools, Bytes, Ints
 
 # EXIT is a return or an indirect jump. RIGID depends on its address in a way no copy can keep.
@@ -54,6 +55,7 @@ class Listing:
     size: Bytes
     kind: Bytes
     condition: Bytes  # Of a JCC.
+    effect: Bytes  # On the flags.
     is_branch: Bools  # It has a direct target.
     uses_rip: Bools
     target: Ints  # Of a direct branch or a RIP-relative operand.
@@ -112,7 +114,16 @@ def _digest(raw: bytes | bytearray) -> Listing:
     target[rows] = address[rows] + size[rows] + signs * _read_numbers(text, rows, at + len("ip + "))
     uses_rip = np.zeros(len(ids), bool)
     uses_rip[rows] = True
-    return Listing(address, size, kind, _CONDITION_CODES[ids], is_branch, uses_rip, target)
+    return Listing(
+        address,
+        size,
+        kind,
+        _CONDITION_CODES[ids],
+        flag_effects(ids).astype(np.uint8),
+        is_branch,
+        uses_rip,
+        target,
+    )
 
 
 def _read_numbers(text: NDArray[Any], rows: Ints, columns: Ints) -> Ints:

@@ -9,9 +9,11 @@ from collections import Counter
 from math import ceil
 
 from bolt_py.arch.x86 import decode as x86
-from bolt_py.lift.function import Block, Doubt, Function
+from bolt_py.ir.body import Counts
+from bolt_py.ir.function import Block, Function
+from bolt_py.ir.reasons import Doubt, Reason
 from bolt_py.lift.program import Program
-from bolt_py.profile.counts import MAX_MISMATCHING_SHARE, STALE, Counts, count_branches
+from bolt_py.profile.counts import MAX_MISMATCHING_SHARE, Records, count_branches
 from bolt_py.profile.inference.flow import infer_flow
 
 SCALE = 1000  # Counts per sample and instruction.
@@ -24,11 +26,10 @@ SURE_EXPOSURE, SURE_HITS = 32, 8
 WELL_SAMPLED = 5
 
 
-def count_function(
-    program: Program, function: Function, records: list[list[int]], sampled: bool
-) -> Counts:
+def count_function(program: Program, function: Function, all_records: Records) -> Counts:
     """Raises Doubt if the records do not fit the function."""
-    if sampled:
+    records = all_records.of(function.index)
+    if all_records.are_samples:
         return infer_counts(function, count_samples(function, records))
     return count_branches(program, function, records)
 
@@ -39,7 +40,7 @@ def count_samples(function: Function, records: list[list[int]]) -> dict[int, int
     for address, _, count in records:
         samples[function.positions.get(address, -1)] += count
     if samples[-1] > MAX_MISMATCHING_SHARE * samples.total():
-        raise Doubt(STALE)
+        raise Doubt(Reason.STALE)
     samples.pop(-1, None)
     return samples
 

@@ -1,21 +1,34 @@
-"""A lifted function: its blocks, its indirect jumps, and its unwind data."""
+"""A function as it is: its instructions, blocks, tables of labels and unwind data."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import accumulate, count
+from typing import TYPE_CHECKING
 
 from bolt_py.arch.x86 import decode as x86
+from bolt_py.arch.x86.operands import Operation, read_operation
 from bolt_py.elf.cfi import Row
+from bolt_py.elf.eh_frame import Fde
 from bolt_py.elf.lsda import CallSite, TypeTable
-from bolt_py.lift.regions import Region
+from bolt_py.ir.reasons import Pin
 
 if TYPE_CHECKING:
     import networkx as nx
 
 
-class Doubt(Exception):
-    """A function is not understood well enough to move. The message is for the user."""
+@dataclass(slots=True)
+class Region:
+    """A function, one `.cold` part of a function, or a PLT stub."""
+
+    start: int
+    end: int
+    name: str  # As in fdata.
+    fde: Fde | None = None
+    pin: Pin | None = None  # Why it cannot even be read as a function.
+    got_slot: int = 0  # For a PLT stub that does nothing but jump through this slot.
+    is_stub: bool = False
 
 
 @dataclass(slots=True)
@@ -26,29 +39,41 @@ class Block:
     end: int
     body_end: int  # Where the final direct jump, or the padding, starts.
     last: int  # The address of the last instruction.
-    exit: int  # JCC, JMP, INDIRECT_JMP or RET; PLAIN if it runs on into the next.
+    exit: int  # A Kind: JCC, JMP, INDIRECT_JMP or RET; PLAIN if it runs on into the next.
     condition: int
     target: int
     first_index: int  # Into the function's instructions.
     end_index: int
 
     @property
+    def is_padding(self) -> bool:
+        return self.exit == x86.PLAIN and self.body_end == self.start
+
+    @property
     def falls_through(self) -> bool:
         return self.exit in (x86.PLAIN, x86.JCC)
 
 
-class Slot(NamedTuple):
-    """An entry of a jump table, or any other stored address of a block."""
-
-    offset: int  # In the file.
-    base: int  # What a 32-bit entry is added to; 0 for a 64-bit address.
-    target: int
-
-
 @dataclass
 class Table:
-    slots: list[Slot]
-    proven: int  # How many of the first slots are known to be entries.
+    """A run of words that read as the addresses of code, or as distances to it from the first."""
+
+    address: int
+    entry_size: int  # 4 for distances, 8 for addresses.
+    targets: list[int]
+    # These hold the indices of instructions.
+    users: list[int] = field(default_factory=list)  # They name an address in the table.
+    # These read an entry. True for one that is the first on some path from a user.
+    loads: dict[int, bool] = field(default_factory=dict)
+    jumps: set[int] = field(default_factory=set)  # They go where an entry leads.
+    leak: int = 0  # The address of an instruction that uses it for anything else.
+
+    @property
+    def end(self) -> int:
+        return self.address + self.entry_size * len(self.targets)
+
+    def labels(self, function: "Function") -> set[int]:
+        return function.positions.keys() & self.targets
 
 
 @dataclass
@@ -67,6 +92,10 @@ class Unwind:
     types: TypeTable
     personality: tuple[bool, int] | None  # Whether it is indirect, and its address.
 
+    @cached_property
+    def site_ends(self) -> list[int]:
+        return [site.end for site in self.sites]
+
     def row_at(self, address: int) -> Row:
         return self.rows[bisect_right(self.starts, address) - 1]
 
@@ -75,13 +104,13 @@ class Unwind:
 class Function:
     index: int  # Of its first region.
     parts: list[Region]
+    code: bytes  # Of all parts.
     # One element for each instruction, as in `decode.Instructions`. Small arrays would be slow.
     addresses: list[int]
     targets: list[int]
     kinds: bytes
     sizes: bytes
     opcodes: bytes
-    registers: bytes
     effects: bytes  # On the flags.
     operands: list[int]  # The indices of those that are no branch and are relative to %rip.
     positions: dict[int, int]  # From an instruction's address to its index.
@@ -91,7 +120,6 @@ class Function:
     calls: list[int] = field(default_factory=list)  # Instruction indices, direct or not.
     jumps: dict[int, IndirectJump] = field(default_factory=dict)  # By address.
     tables: list[Table] = field(default_factory=list)
-    table_targets: list[int] = field(default_factory=list)  # Of whatever may be a relative table.
     landing_pads: set[int] = field(default_factory=set)
 
     @property
@@ -107,6 +135,32 @@ class Function:
         return first.start <= address < first.end or (
             len(self.parts) > 1 and any(part.start <= address < part.end for part in self.parts)
         )
+
+    def is_label(self, address: int) -> bool:
+        """Whether it is an instruction other than the first, or just past the last."""
+        if address in self.positions:
+            return address != self.start
+        return any(part.end == address for part in self.parts)
+
+    @cached_property
+    def _offsets(self) -> list[int]:
+        return [0, *accumulate(self.sizes)]
+
+    def operation(self, row: int) -> Operation:
+        offsets = self._offsets
+        return read_operation(self.code[offsets[row] : offsets[row + 1]])
+
+    def row_before(self, end: int) -> int:
+        """The instruction that ends at an address."""
+        return self.positions[next(at for at in count(end - 1, -1) if at in self.positions)]
+
+    def rows_before(self, row: int, limit: int) -> Iterator[int]:
+        """The instructions that run on into one, nearest first."""
+        for before in range(row - 1, max(0, row - limit) - 1, -1):
+            is_adjacent = self.addresses[before] + self.sizes[before] == self.addresses[before + 1]
+            if self.kinds[before] > x86.JCC or not is_adjacent:
+                break
+            yield before
 
     def origin_after(self, block: Block) -> int:
         """An address whose unwind row is right for a jump that is added after the block."""

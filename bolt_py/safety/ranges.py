@@ -1,15 +1,18 @@
-"""Ranges of code whose bounds the program uses. A copy would lie outside them."""
+"""Ranges of code that the program, or the loader, treats as more than code."""
 
 import re
+from collections.abc import Iterator
 
 import numpy as np
 
 from bolt_py.arch.x86.engine import REGISTERS, disassemble
-from bolt_py.arrays import Ints, find, ints, joined
+from bolt_py.arrays import Ints, distinct, find, ints, joined
 from bolt_py.elf.binary import Binary
-from bolt_py.lift.data_pointers import DataPointers
+from bolt_py.ir.reasons import Pin, Reason
+from bolt_py.lift.data_pointers import within
+from bolt_py.lift.program import Program
 from bolt_py.lift.regions import Regions
-from bolt_py.lift.survey import TAKEN, Survey
+from bolt_py.lift.survey import TAKEN
 
 MAX_MEASURED = 16 << 10  # Bytes from a function to the marker of its end.
 NEARBY = 32  # Bytes from one instruction of a subtraction to the next.
@@ -17,25 +20,56 @@ SUB_IMMEDIATE = re.compile(rb"\x81[\xe8-\xef]|.\x2d", re.DOTALL)
 SUB_REGISTERS = re.compile(rb"[\x29\x2b][\xc0-\xff]")
 
 
-def find_used_ends(binary: Binary, survey: Survey, pointers: DataPointers) -> Ints:
+Range = tuple[int, int, Pin]  # All code from the first address up to the second stays.
+
+
+def find_used_ends(program: Program) -> Ints:
     """The ends of code sections that are used as values, like `__stop_NAME` and `etext`."""
-    ends = ints([area.end for area in binary.code_areas])
-    return ends[np.isin(ends, joined([survey.targets(TAKEN), pointers.section_ends]))]
+    ends = ints([area.end for area in program.binary.code_areas])
+    return ends[np.isin(ends, joined([program.taken_addresses, program.pointers.section_ends]))]
 
 
-def mark_bounded_sections(binary: Binary, regions: Regions, used_ends: Ints) -> None:
-    """Allocators and tracers test whether a return address lies in a section of their own.
+def relocated_code(program: Program) -> Iterator[Range]:
+    """A copy would miss what the loader writes, and a wrong relocation shows a changed file."""
+    for addresses, reason in (
+        (program.dynamic_relocations.places, Reason.LOADER_WRITES),
+        (program.static_relocations.wrong, Reason.BAD_RELOCATION),
+    ):
+        for address in addresses[program.regions.locate(addresses) >= 0].tolist():
+            yield address, address + 1, Pin(reason, address)
+
+
+def embedded_code(program: Program) -> Iterator[Range]:
+    """A runtime that embeds code as data, as V8 does, looks into it and may copy it.
+
+    Such a block has a label that is no function's and whose address is used, and has no FDEs.
+    """
+    tables, regions = (program.symbols, program.dynamic_symbols), program.regions
+    labels = distinct(*(table.values[table.has_address & ~table.is_function] for table in tables))
+    used = joined([program.taken_addresses, program.pointers.words.target])
+    labels = labels[np.isin(labels, used) & within(program.binary.code_areas, labels)]
+    end = 0
+    for label, first in zip(labels.tolist(), np.searchsorted(regions.starts, labels).tolist()):
+        end = max(end, first)
+        while end < len(regions.all) and not (region := regions.all[end]).fde:
+            yield region.start, region.end, Pin(Reason.EMBEDDED, label)
+            end += 1
+
+
+def bounded_sections(program: Program) -> Iterator[Range]:
+    """Allocators and tracers test whether a program counter lies in a section of their own.
 
     Linkers define bounds only for a section whose name is a C identifier.
     """
-    for area in binary.code_areas:
+    used_ends = find_used_ends(program)
+    for area in program.binary.code_areas:
         if area.name.isidentifier() and area.end in used_ends:
-            problem = f"the program uses the bounds of its section (at {area.address:#x})"
-            _mark(regions, area.address, area.end, problem)
+            yield area.address, area.end, Pin(Reason.SECTION_BOUNDS, area.address)
 
 
-def mark_measured(binary: Binary, regions: Regions, survey: Survey) -> None:
+def measured_code(program: Program) -> Iterator[Range]:
     """A program that subtracts the addresses of two neighbours may copy the code between them."""
+    binary, regions, survey = program.binary, program.regions, program.survey
     for rows in (survey.relative, survey.absolute):
         rows = rows[(rows.use == TAKEN) & (find(regions.starts, rows.target) >= 0)]
         for step in (1, 2):  # One of the addresses may be loaded twice.
@@ -46,7 +80,7 @@ def mark_measured(binary: Binary, regions: Regions, survey: Survey) -> None:
             for first, second, end, *targets in np.column_stack(columns)[pairs].tolist():
                 if _are_subtracted(binary, regions, first, second, end):
                     low, high = sorted(targets)
-                    _mark(regions, low, high, f"the program measures its code (at {low:#x})")
+                    yield low, high, Pin(Reason.MEASURED, low)
 
 
 def _are_subtracted(binary: Binary, regions: Regions, first: int, second: int, end: int) -> bool:
@@ -77,11 +111,3 @@ def _are_subtracted(binary: Binary, regions: Regions, first: int, second: int, e
             elif mnemonic == "mov" and source in holders:
                 holders[target] = holders[source]
     return False
-
-
-def _mark(regions: Regions, first: int, end: int, problem: str) -> None:
-    """A function that starts at the end may move, but its address is the bound."""
-    for region in regions.all[slice(*np.searchsorted(regions.starts, (first, end)))]:
-        region.problem = region.problem or problem
-    if following := regions.at(end):
-        following.is_bound = True

@@ -1,0 +1,81 @@
+"""What each instruction does with the stack pointer and the frame pointer, in bulk."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bolt_py.arch.x86.decode import LEA, NOP, Instructions
+from bolt_py.arch.x86.operands import RBP, RSP
+from bolt_py.arch.x86.sweep import byte_set
+from bolt_py.arrays import Bools, Ints, windows
+
+WORD = 8  # Of a return address, and of a saved frame pointer.
+NO_OFFSET = -(1 << 40)
+
+_WRITES_RM = byte_set(0x01, 0x09, 0x11, 0x19, 0x21, 0x29, 0x31, 0x81, 0x83, 0x87, 0x89, 0xC7, 0xFF)
+_WRITES_REG = byte_set(0x03, 0x0B, 0x13, 0x1B, 0x23, 0x2B, 0x33, 0x87, 0x8B, LEA)
+
+
+class StackUse(NamedTuple):
+    """Parallel arrays. A depth is the number of bytes from %rsp up to the return address."""
+
+    growth: Ints  # Of the depth.
+    restores: Bools  # It sets %rsp from the frame pointer; `growth` then counts from there.
+    unsettles: Bools  # It changes %rsp by an amount that the code does not show.
+    switches: Bools  # It gives %rsp a value that need not be of this stack.
+    sets_frame: Bools  # It copies %rsp to %rbp.
+    stack_offset: Ints  # From %rsp, of what it reads, writes or takes the address of.
+    frame_offset: Ints  # The same from %rbp.
+    stores: Bools  # It writes its operand.
+
+
+def find_stack_use(data: bytes, offsets: Ints, code: Instructions) -> StackUse:
+    """`offsets` says where each instruction lies in `data`."""
+    byte, word = np.frombuffer(data, np.uint8), windows(data, "<i4")
+    opcode, rex, at = code.opcode, code.rex, offsets + code.modrm
+    modrm = np.where((code.modrm > 0) & (code.kind != NOP), byte.take(at, mode="clip"), 0xC0)
+    mode, extension, sib = modrm >> 6, modrm >> 3 & 7, byte.take(at + 1, mode="clip")
+    is_low, has_sib = rex & 1 == 0, (mode != 3) & (modrm & 7 == RSP)
+    after = np.minimum(at + 1 + has_sib, len(word) - 1)
+    is_byte = (mode == 1) | ((mode == 3) & (opcode == 0x83))
+    number = np.where(is_byte, byte[after].view(np.int8), word[after] * (mode > 0)).astype(np.int64)
+    is_plain = is_low & (opcode != 0x62)  # EVEX scales its displacements.
+    on_stack = is_plain & has_sib & (sib == 0x24) & (rex & 2 == 0)
+    on_frame = is_plain & (modrm & 7 == RBP) & (mode > 0) & (mode < 3)
+
+    is_group = (opcode == 0x81) | (opcode == 0x83)
+    writes = _WRITES_RM[opcode] & ~(is_group & (extension == 7))
+    writes &= (opcode != 0xFF) | (extension < 2)
+    operand = np.where(mode == 3, modrm & 7 | (rex & 1) << 3, -1)
+    is_move = ((opcode == 0x89) | (opcode == 0x8B)) & (rex & 8 != 0)
+    source = np.where(opcode == 0x89, code.register, operand)
+    target = np.where(opcode == 0x89, operand, code.register)
+    changes = (writes & (operand == RSP)) | (_WRITES_REG[opcode] & (code.register == RSP))
+    changes |= is_low & np.isin(opcode, (0x5C, 0x94, 0xBC, 0xC8))
+    pushes = (opcode & 0xF8 == 0x50) | np.isin(opcode, (0x68, 0x6A, 0x9C))
+    pushes |= (opcode == 0xFF) & (extension == 6)
+    pushes |= (opcode == 0xE8) & (code.target == code.address + code.size)
+    pops = (opcode & 0xF8 == 0x58) | (opcode == 0x9D) | ((opcode == 0x8F) & (extension == 0))
+    adds, subtracts = (changes & is_group & (extension == wanted) for wanted in (0, 5))
+    is_lea, leaves = changes & (opcode == LEA), opcode == 0xC9
+    shifts = adds | (is_lea & (on_stack | on_frame))
+    restores = leaves | (is_lea & on_frame) | (changes & is_move & (source == RBP))
+    unsettles = changes & ~(shifts | subtracts | restores)
+    is_local = is_group | (opcode == 0x29) | (opcode == 0x2B)  # Aligning, or alloca.
+
+    copies = is_move & (source == RSP)
+    is_fence = is_group & (byte[offsets] == 0xF0)  # Compilers lock a no-op on the top word.
+    return StackUse(
+        growth=WORD * (pushes.astype(np.int64) - (pops | leaves))
+        + number * subtracts
+        - number * shifts,
+        restores=restores,
+        unsettles=unsettles,
+        switches=unsettles & ~is_local,
+        sets_frame=copies & (target == RBP),
+        stack_offset=np.select(
+            [on_stack & ~changes & ~is_fence, pops | copies], [number, 0], NO_OFFSET
+        ),
+        frame_offset=np.where(on_frame & ~changes, number, NO_OFFSET),
+        stores=writes & (mode != 3),
+    )

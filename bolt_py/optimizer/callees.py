@@ -1,0 +1,116 @@
+"""Finding the hot calls, and what it would take to inline each of their callees."""
+
+from collections import defaultdict
+from functools import partial
+
+import networkx as nx
+import numpy as np
+
+from bolt_py.arch.x86 import decode as x86
+from bolt_py.arrays import find
+from bolt_py.ir.body import Counts
+from bolt_py.ir.function import Function
+from bolt_py.lift.program import Program
+from bolt_py.lift.selection import Selection
+from bolt_py.optimizer.call_graph import (
+    GUARD_BYTES,
+    SITE_BYTES,
+    Call,
+    Callee,
+    InliningPlan,
+    plan_inlining,
+)
+from bolt_py.optimizer.counted import lift_counted
+from bolt_py.optimizer.passes import inline_hot_calls
+from bolt_py.optimizer.policy import Policy
+from bolt_py.profile.counts import Records
+from bolt_py.safety import inlining
+from bolt_py.safety.permits import Permits
+from bolt_py.workers import Workers
+
+MIN_TARGET_SHARE = 0.6  # Of an indirect call's counts, for a guard to pay.
+RARE_SHARE = 1 / 500  # Of a callee's entries: blocks below it stay out of the caller.
+MAX_ESCAPE_SHARE = 0.01  # Runs that leave inlined code end in a return that is mispredicted.
+MAX_CALLEE_BYTES = 20_000  # Larger functions are not even lifted.
+
+
+def choose_inlining(
+    permits: Permits, records: Records, selection: Selection, policy: Policy, workers: Workers
+) -> InliningPlan:
+    program = permits.program
+    if not policy.options.inline or permits.has_shadow_stack:
+        return InliningPlan()
+    calls, total = _find_calls(program, records)
+    least_gain = inline_hot_calls.MIN_GAIN * total
+    hot: dict[int, list[Call]] = defaultdict(list)
+    for caller, call in calls:
+        if call.calls >= least_gain * (SITE_BYTES + GUARD_BYTES * call.is_guarded) and not (
+            selection.pin_of(caller) or selection.pin_of(call.callee)
+        ):
+            hot[caller].append(call)
+    wanted = sorted({call.callee for own in hot.values() for call in own})
+    wanted = [index for index in wanted if program.size_of(index) <= MAX_CALLEE_BYTES]
+    work = partial(_describe_batch, permits, records, policy.has_low_addresses, least_gain > 0)
+    found = workers.map("Weighing calls", work, wanted, [*map(program.size_of, wanted)])
+    return plan_inlining(hot, {index: each for batch in found for index, each in batch}, least_gain)
+
+
+def _find_calls(program: Program, records: Records) -> tuple[list[tuple[int, Call]], int]:
+    """Each call with its caller, and the number of all calls. Of an indirect one, the usual target."""
+    sites, targets, counts = records.calls.T
+    offsets, byte = (
+        program.binary.offsets_of(sites, 4),
+        np.frombuffer(program.binary.data, np.uint8),
+    )
+    is_direct = (byte[offsets] == 0xE8) | ((byte[offsets] == 0x67) & (byte[offsets + 1] == 0xE8))
+    _, site_numbers = np.unique(sites, return_inverse=True)
+    callees, callers = find(program.regions.starts, targets), program.owners_of(sites)
+    usual = counts >= MIN_TARGET_SHARE * np.bincount(site_numbers, counts)[site_numbers]
+    rows = np.flatnonzero(
+        usual & (callees >= 0) & (callers >= 0) & (program.parents[callees] == callees)
+    )
+    columns = (column[rows].tolist() for column in (callers, sites, callees, counts, ~is_direct))
+    return [(caller, Call(*row)) for caller, *row in zip(*columns)], int(counts.sum())
+
+
+def _describe_batch(
+    permits: Permits, records: Records, has_low_addresses: bool, is_choosy: bool, batch: list[int]
+) -> list[tuple[int, Callee]]:
+    found = []
+    for index, (function, counts) in lift_counted(permits, records, batch)[0].items():
+        if counts.entries and inlining.may_be_inlined(permits, function):
+            blocks, escapes = _choose_blocks(function, counts)
+            if escapes <= MAX_ESCAPE_SHARE * counts.entries or not is_choosy:
+                size = sum(function.blocks[n].end - function.blocks[n].start for n in blocks)
+                register = (
+                    None
+                    if has_low_addresses
+                    else inlining.find_free_register(permits, function.start)
+                )
+                needs_guard = register is None and not has_low_addresses
+                found.append((index, Callee(blocks, size, counts.entries, register, needs_guard)))
+    return found
+
+
+def _choose_blocks(function: Function, counts: Counts) -> tuple[list[int], int]:
+    """The blocks to inline, and how many runs leave them other than by a return."""
+    blocks, end = function.blocks, function.parts[0].end
+    least = max(1, RARE_SHARE * counts.entries)
+    chosen = {0} | {
+        n
+        for n, count in enumerate(counts.blocks)
+        if count >= least and function.start < blocks[n].start < end
+    }
+    graph: nx.DiGraph[int] = nx.DiGraph()  # A table or the unwinder leads out of the inlined code.
+    graph.add_node(0)
+    for number in chosen:
+        if blocks[number].exit != x86.INDIRECT_JMP:
+            targets = map(function.block_at.get, function.destinations(blocks[number]))
+            graph.add_edges_from((number, target) for target in targets if target in chosen)
+    chosen = {0} | nx.descendants(graph, 0)
+    escapes = sum(counts.blocks[n] for n in chosen if blocks[n].exit == x86.INDIRECT_JMP)
+    for (number, address), count in counts.edges.items():
+        is_direct = blocks[number].exit != x86.INDIRECT_JMP
+        if is_direct and number in chosen and function.block_at.get(address) not in chosen:
+            escapes += count
+    return sorted(chosen), escapes

@@ -1,0 +1,31 @@
+"""How far the counts are trusted. Exact or sampled is settled here, once."""
+
+from dataclasses import dataclass
+
+from bolt_py.elf.binary import Binary
+from bolt_py.options import OptimizeOptions
+from bolt_py.profile.counts import Records
+
+HOT_SHARE = 1e-5  # Of all counts: from here on a block may grow for speed.
+SAMPLED_HOT_SHARE = 2e-3  # The same for counts that are inferred, and scaled, from samples.
+
+
+@dataclass(frozen=True)
+class Policy:
+    options: OptimizeOptions
+    has_low_addresses: bool  # New code's addresses fit an immediate.
+    hot_count: int
+    trusts_zero: bool = True  # Code without counts did not run.
+    # A fall-through of the compiler's counts so many times, plus this share of its block.
+    fall_through_factor: float = 1
+    fall_through_bonus: float = 0
+
+
+def settle_policy(
+    options: OptimizeOptions, records: Records, binary: Binary, room: tuple[int, int]
+) -> Policy:
+    total = sum(records.weights.values())
+    is_low = not binary.is_position_independent and room[0] < 1 << 30
+    if not records.are_samples:
+        return Policy(options, is_low, max(1, int(total * HOT_SHARE)))
+    return Policy(options, is_low, max(1, int(total * SAMPLED_HOT_SHARE)), False, 1.5, 0.3)

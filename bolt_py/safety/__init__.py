@@ -1,0 +1,1 @@
+"""What may move and what may be edited, from the input's bytes alone."""

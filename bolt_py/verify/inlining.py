@@ -1,0 +1,203 @@
+"""Inlined calls: each pushes a true return address, and only its own callee's `ret` skips it.
+
+Code in a context relies on the word at its callee's frame being that call's return address. So a
+context is entered only by its call, and is left only for its caller's or for context 0, which
+relies on nothing.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+import numpy as np
+
+from bolt_py.arch.x86 import listing as x86
+from bolt_py.arch.x86.operands import R11, RIP, RSP, Memory, Register
+from bolt_py.arrays import Ints, ints
+from bolt_py.elf import address_map as maps
+from bolt_py.verify.flow import Flow, runs_on
+from bolt_py.verify.old_instructions import (
+    ENDS_FLOW,
+    Instruction,
+    OldInstructions,
+    read_instructions,
+)
+from bolt_py.verify.return_addresses import walk_stack
+from bolt_py.verify.subject import Subject
+
+DROP_WORD, NOP = bytes.fromhex("488d642408"), b"\x90"
+FEATURES, SHADOW_STACK = (0xC0000002).to_bytes(4, "little") + (4).to_bytes(4, "little"), 2
+MAX_STEPS, LOOK_AHEAD = 2000, 8
+GUARDED = Register(R11, 8)
+
+
+def check_inlining(flow: Flow, old: OldInstructions) -> None:
+    subject, (kinds, _, olds) = flow.subject, flow.subject.map.pieces.T
+    enters, starts = np.flatnonzero(kinds == maps.ENTER), subject.piece_starts
+    if len(enters) and _is_marked_for_shadow_stack(subject):
+        raise subject.error_at(
+            int(starts[enters[0]]), "a call is inlined in a file that is marked for shadow stacks"
+        )
+    is_free = cache(partial(_is_overwritten_first, old))
+    rows = ints([_read_call(flow, old, piece, is_free) for piece in enters.tolist()]).reshape(-1, 4)
+    callees, pushed, returns, ends = rows.T
+    sites, own = starts[enters], subject.map.contexts[enters]
+    flow.require(sites, ends, callees, "the inlined call", is_local=True)
+    flow.require(sites, pushed, returns, "the return address", is_local=True)
+    resumes = subject.pieces_at(pushed - 1)
+    sound = (
+        (kinds[resumes] == maps.RESUME)
+        & (olds[resumes] == olds[enters])
+        & (flow.context_at(pushed) == own)
+    )
+    subject.require(sound, sites, "the return address does not follow its call's no-op")
+    flow.code.old[np.searchsorted(flow.code.listing.address, pushed - 1)] = (
+        returns - 1
+    )  # Unwinders look there.
+
+    inner = flow.context_at(ends)
+    table = np.vstack([[0, 0], subject.map.inlined])
+    sound = (inner == 0) | ((table[inner, 0] == own) & (table[inner, 1] == olds[enters]))
+    subject.require(sound, sites, "the inlined call enters another call's context")
+    callee_of, return_of = np.zeros((2, len(table)), np.int64)
+    callee_of[inner], return_of[inner] = callees, returns
+    subject.require(
+        (callee_of[inner] == callees) | (inner == 0), sites, "two callees share a context"
+    )
+    _check_returns(flow, old, callee_of, return_of)
+    _check_contexts(flow, table[:, 0])
+    for piece in np.flatnonzero(kinds == maps.RESUME).tolist():
+        if subject.read_piece(piece) != NOP:
+            raise subject.error_at(
+                int(starts[piece]), "the no-op before a return address is not one"
+            )
+
+
+def _is_marked_for_shadow_stack(subject: Subject) -> bool:
+    notes = (n.description for n in subject.original.notes if (n.owner, n.type) == (b"GNU", 5))
+    return any(sum(note.partition(FEATURES)[2][:1]) & SHADOW_STACK for note in notes)
+
+
+def _read_call(
+    flow: Flow, old: OldInstructions, piece: int, is_free: Callable[[int, int], bool]
+) -> tuple[int, int, int, int]:
+    """The callee, the address that is pushed, the old return address, and the piece's end."""
+    subject = flow.subject
+    start, (_, size, site) = int(subject.piece_starts[piece]), subject.map.pieces[piece].tolist()
+    call, raw = old.at(site), subject.read_piece(piece)
+    callee = call.target if call.target is not None else _read_guard(flow, old, piece - 1, call)
+    register, pushed = None, int.from_bytes(raw[1:], "little", signed=True)
+    if size in (8, 9) and raw[0] & 0xFB == 0x48 and raw[1] == 0x8D and raw[2] & 0xC7 == 5:
+        register = raw[2] >> 3 | raw[0] << 1 & 8
+        pushed = start + 7 + int.from_bytes(raw[3:7], "little", signed=True)
+        is_push = (
+            raw[7:] == b"\x41" * (register >> 3) + bytes([0x50 | register & 7]) and register != RSP
+        )
+    else:
+        is_push = size == 5 and raw[0] == 0x68 and not subject.original.is_position_independent
+    if call.mnemonic != "call" or not is_push:
+        raise subject.error_at(start, "the instruction does not push the return address of a call")
+    is_guarded = register == R11 and call.target is None
+    if register is not None and not is_guarded and not is_free(callee, register):
+        raise subject.error_at(start, "the inlined call overwrites a register that may be in use")
+    return callee, pushed, call.end, start + size
+
+
+def _read_guard(flow: Flow, old: OldInstructions, piece: int, call: Instruction) -> int:
+    """The callee, in the input's terms, that an indirect call is compared with."""
+    subject = flow.subject
+    start, (kind, _, site) = int(subject.piece_starts[piece]), subject.map.pieces[piece].tolist()
+    code = (
+        read_instructions(subject.read_piece(piece), start)
+        if kind == maps.GUARD and site == call.address
+        else []
+    )
+    shape, value, operand = [each.mnemonic for each in code], None, None
+    if (
+        shape == ["lea", "cmp", "jne"]
+        and code[0].first == GUARDED == code[1].first
+        and not call.operation.reads >> R11 & 1
+    ):
+        value, operand = code[0].from_rip, code[1].second
+    elif shape == ["cmp", "jne"] and not subject.original.is_position_independent:
+        value, operand = code[0].second, code[0].first
+    if isinstance(operand, Memory) and operand.base == RIP and operand.size == 8:
+        is_same = code[-2].from_rip == call.from_rip
+    else:
+        is_same = operand == call.first and getattr(operand, "size", 0) == 8
+    if not isinstance(value, int) or not is_same:
+        raise subject.error_at(start, "the guard does not compare the target of its call")
+    following = call
+    for _ in range(LOOK_AHEAD):
+        operation = (following := old.at(following.end)).operation
+        if operation.reads >> R11 & 1:
+            raise subject.error_at(start, "the guard overwrites a register that is in use")
+        if operation.writes >> R11 & 1 or operation.mnemonic in ("call", *ENDS_FLOW):
+            break
+    return flow.redirected.get(value, value)
+
+
+def _is_overwritten_first(old: OldInstructions, entry: int, register: int) -> bool:
+    pending, seen = [entry], set[int]()
+    while pending and len(seen) < MAX_STEPS:
+        if (address := pending.pop()) in seen:
+            continue
+        seen.add(address)
+        here = old.at(address)
+        if here.operation.reads >> register & 1:
+            return False
+        if here.operation.overwrites >> register & 1:
+            continue
+        if here.mnemonic in ("call", "jmp") and here.target is None:
+            if register != R11:  # The ABI leaves that one free at any call through a pointer.
+                return False
+            continue
+        if here.mnemonic in ENDS_FLOW and here.target is None:
+            return False
+        pending += filter(None, [here.target, here.mnemonic not in ("call", "jmp") and here.end])
+    return not pending
+
+
+def _check_returns(flow: Flow, old: OldInstructions, callee_of: Ints, return_of: Ints) -> None:
+    subject, walk_of = flow.subject, cache(partial(walk_stack, old))
+    pieces = np.flatnonzero(subject.map.pieces[:, 0] == maps.RETURN)
+    starts, contexts = subject.piece_starts[pieces], subject.map.contexts[pieces]
+    subject.require(
+        (contexts > 0) & (return_of[contexts] > 0), starts, "a return is inlined outside any call"
+    )
+    flow.require(
+        starts, starts + len(DROP_WORD), return_of[contexts], "the inlined return", is_local=True
+    )
+    columns = (pieces, starts, subject.map.pieces[pieces, 2], callee_of[contexts])
+    for piece, start, site, callee in zip(*(column.tolist() for column in columns)):
+        if subject.read_piece(piece) != DROP_WORD or old.at(site).operation[:2] != ("ret", ()):
+            raise subject.error_at(start, "the instruction does not stand for a plain return")
+        walk = walk_of(callee)
+        if walk.touch or not walk.is_regular or walk.depths.get(site) != 0:
+            raise subject.error_at(start, "the inlined callee may return to another address")
+    code, contexts = flow.code, flow.code.context
+    rows = np.flatnonzero((contexts > 0) & (code.role != maps.JUMP) & (code.role != maps.PADDING))
+    sound = subject.functions.locate(code.old[rows]) == subject.functions.locate(
+        callee_of[contexts[rows]]
+    )
+    subject.require(sound, code.listing.address[rows], "the code in a context is not its callee's")
+
+
+def _check_contexts(flow: Flow, callers: Ints) -> None:
+    """Every way on stays in its context, or drops it."""
+    code, listing, problem = (
+        flow.code,
+        flow.code.listing,
+        "execution enters a context other than by its call",
+    )
+    if len(callers) == 1:
+        return
+    rows = np.flatnonzero(runs_on(code, np.arange(len(code.old))) & (code.role != maps.ENTER))
+    reached, own = flow.context_at(listing.end[rows]), code.context[rows]
+    own = np.where(code.role[rows] == maps.RETURN, callers[own], own)
+    flow.subject.require((reached == 0) | (reached == own), listing.address[rows], problem)
+    rows = np.flatnonzero(listing.is_branch)
+    reached, own = (
+        flow.context_at(listing.target[rows]),
+        code.context[rows] * (listing.kind[rows] != x86.CALL),
+    )
+    flow.subject.require((reached == 0) | (reached == own), listing.address[rows], problem)

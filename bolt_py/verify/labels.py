@@ -1,0 +1,259 @@
+"""The evidence for moving a function and for editing its tables, derived again from the input.
+
+A label here is an old instruction, other than an entry, that has a copy. No code may take one, and
+data may list one only in a table that serves nothing but its own function's dispatch.
+"""
+
+from collections import defaultdict
+from functools import cache, partial
+
+import numpy as np
+
+from bolt_py.arrays import Bools, Ints, between, distinct, find, find_range, ints, windows
+from bolt_py.elf import address_map as maps
+from bolt_py.elf.constants import PT_INTERP
+from bolt_py.elf.relocations import read_static_relocations
+from bolt_py.verify.flow import Flow
+from bolt_py.verify.old_instructions import Instruction, OldInstructions
+from bolt_py.verify.references import scan_leas, scan_numbers
+from bolt_py.verify.subject import Subject, read_integers
+from bolt_py.verify.table_uses import Table, follow_table
+from bolt_py.verify.values import data_areas, relocation_targets
+
+MAX_RUN = 1 << 12  # Entries that are read to find a table's cases.
+
+
+class _Labels:
+    def __init__(self, flow: Flow, old: OldInstructions, words: Ints) -> None:
+        self.subject, self.old, self.word_places = flow.subject, old, words
+        subject, original = flow.subject, flow.subject.original
+        self.labels = old.copied[find(subject.functions.starts, old.copied) < 0]
+        self.entry_of = {part: entry for entry, part in subject.map.parts.tolist()}
+        self.static = read_static_relocations(original, subject.functions.symbols)
+        self.leas = scan_leas(original)
+        self.places, self.targets, self.is_proven = self._read_words()
+        self.numbers = scan_numbers(original, distinct(self.labels, self.places))
+        self.starts = distinct(self.leas.target, self.numbers.target)
+
+    def function_of(self, address: int) -> int:
+        start = self.old.bounds(address)[0]
+        return self.entry_of.get(start, start)
+
+    def _read_words(self) -> tuple[Ints, Ints, Bools]:
+        """The words of data that hold an address in code, by place."""
+        original, functions = self.subject.original, self.subject.functions
+        places, _, targets = relocation_targets(original, functions.dynamic_symbols)
+        found = [(places, targets, np.ones(len(places), bool))]
+        for area in () if original.is_position_independent else data_areas(original):
+            skip = -area.address % 8
+            values = windows(original.data, "<i8")[
+                area.offset + skip : area.offset + area.size - 7 : 8
+            ]
+            rows = np.flatnonzero((values >= functions.starts[0]) & (values <= functions.ends[-1]))
+            at = area.address + skip + 8 * rows
+            found.append((at, values[rows].astype(np.int64), find(self.static.absolute, at) >= 0))
+        places, targets, proven = (np.concatenate(column) for column in zip(*found))
+        rows = np.flatnonzero((targets >= functions.starts[0]) & (targets <= functions.ends[-1]))
+        rows = rows[np.argsort(places[rows], kind="stable")]
+        return places[rows], targets[rows], proven[rows]
+
+    def user_of(self, field: int, target: int) -> Instruction | None:
+        """The instruction, if the bytes at `field` really are its address of `target`."""
+        here = self.old.holding(field)
+        if (
+            here is None
+            or here.target is not None
+            or here.mnemonic in ("and", "or", "test", "imul")
+        ):
+            return None
+        numbers = [
+            o if isinstance(o, int) else getattr(o, "offset", None) for o in here.operation.operands
+        ]
+        is_number = target in numbers and here.from_rip is None
+        is_number &= not self.static.present or bool(
+            between(self.static.absolute, field, field + 1)
+        )
+        return here if is_number or (here.mnemonic == "lea" and here.from_rip == target) else None
+
+
+def check_labels(flow: Flow, old: OldInstructions, words: Ints) -> None:
+    """`words` has, for each patch, the address at which the program sees it."""
+    found = _Labels(flow, old, words)
+    _check_taken(found)
+    _check_landings(found)
+    tables = _find_tables(found)
+    edited = _group_edits(found)
+    tables |= {table: (size, label) for table, (size, label, _) in edited.items()}
+    by_function = defaultdict(list)
+    for table, (size, label) in tables.items():
+        by_function[found.function_of(label)].append((table, size))
+    for function, own in by_function.items():
+        cases = cache(partial(_list_cases, found, own))
+        for table, size in own:
+            holds = partial(_is_in, found, function)
+            _check_table(
+                found, Table(table, size, holds, cases), tables[table][1], edited.get(table, (0, 0, 0))[2]
+            )
+
+
+def _is_in(found: _Labels, function: int, address: int) -> bool:
+    return found.function_of(address) == function
+
+
+def _check_taken(found: _Labels) -> None:
+    subject, symbols = found.subject, found.subject.functions.dynamic_symbols
+    exported = symbols.values[symbols.has_address]
+    subject.require(
+        find(found.labels, exported) < 0, exported, "an address inside a moved function is exported"
+    )
+    for mentions in (found.leas, found.numbers):
+        rows = np.flatnonzero(find(found.labels, mentions.target) >= 0)
+        for field, label in zip(mentions.field[rows].tolist(), mentions.target[rows].tolist()):
+            user = found.user_of(field, label)
+            if (
+                user
+                and (user.mnemonic == "lea" or label in user.operation.operands)
+                and _is_function(subject, field)
+            ):
+                raise subject.error_at(
+                    label,
+                    f"the instruction at {user.address:#x} takes an address inside a moved function",
+                )
+
+
+def _is_function(subject: Subject, address: int) -> bool:
+    return bool(subject.functions.index.locate(ints([address]))[0] >= 0)
+
+
+def _check_landings(found: _Labels) -> None:
+    """No word of data, and no run of distances, leads into an entry jump."""
+    subject, original = found.subject, found.subject.original
+    lands = subject.inside_entry_patch(found.targets)
+    subject.require(~lands, found.targets, "a word of data lands inside the entry patch")
+    tables = _in_data(subject, distinct(found.leas.target))
+    limits, places = np.append(tables[1:], 1 << 62), tables.copy()
+    for _ in range(MAX_RUN):
+        targets = tables + read_integers(original, places, "<i4")
+        for table, target in zip(
+            *(c[subject.inside_entry_patch(targets)].tolist() for c in (tables, targets))
+        ):
+            if any(
+                found.user_of(field, table) for field in found.leas.fields_between(table, table + 1)
+            ):
+                raise subject.error_at(
+                    target, f"an entry of the table at {table:#x} lands inside the entry patch"
+                )
+        goes_on = (subject.functions.locate(targets) >= 0) & (places + 8 <= limits)
+        if not goes_on.any():
+            break
+        tables, limits, places = tables[goes_on], limits[goes_on], places[goes_on] + 4
+
+
+def _in_data(subject: Subject, addresses: Ints) -> Ints:
+    areas = data_areas(subject.original)
+    starts, ends = ints([a.address for a in areas]), ints([a.end for a in areas])
+    return np.asarray(
+        addresses[(find_range(starts, ends - 3, addresses) >= 0) & (addresses % 4 == 0)]
+    )
+
+
+def _find_tables(found: _Labels) -> dict[int, tuple[int, int]]:
+    """By its address, the entry size and one label of each run that lists any."""
+    subject, tables = found.subject, {}
+    bases = _in_data(subject, distinct(found.leas.target))
+    firsts = bases + read_integers(subject.original, bases, "<i4")
+    seconds = bases + read_integers(subject.original, bases + 4, "<i4")
+    is_listed = (find(found.labels, firsts) >= 0) & (find(found.places, bases) < 0)
+    is_listed &= subject.functions.locate(firsts) == subject.functions.locate(seconds)
+    for table, label in zip(bases[is_listed].tolist(), firsts[is_listed].tolist()):
+        tables[table] = 4, label
+    is_start = find(found.starts, found.places) >= 0
+    is_first = is_start | (np.diff(found.places, prepend=0) != 8)
+    heads = np.maximum.accumulate(np.arange(len(is_first)) * is_first)
+    rows = np.flatnonzero(
+        (find(found.labels, found.targets) >= 0)
+        & (found.is_proven | (is_start[heads] & (not found.static.present)))
+    )
+    lost = rows[~is_start[heads[rows]]]
+    subject.require(
+        np.zeros(len(lost), bool),
+        found.targets[lost],
+        "data lists an address inside a moved function",
+    )
+    for table, label in zip(found.places[heads[rows]].tolist(), found.targets[rows].tolist()):
+        tables.setdefault(table, (8, label))
+    return tables
+
+
+def _group_edits(found: _Labels) -> dict[int, tuple[int, int, int]]:
+    """For each edited table: its entry size, a label, and how many entries a check must show."""
+    subject, evidence = found.subject, found.subject.map.evidence
+    kinds, addresses, bases = subject.map.patches.T
+    is_word = (kinds == maps.TABLE_ENTRY) | (
+        (kinds == maps.POINTER) & (evidence != maps.Evidence.VTABLE)
+    )
+    numbers, rest = np.divmod(found.word_places - bases, np.where(kinds == maps.POINTER, 8, 4))
+    rows, firsts = find(found.places, found.word_places), find(found.places, bases)
+    is_relocated = (evidence == maps.Evidence.RELOCATION) & (kinds == maps.POINTER) & (firsts >= 0)
+    is_relocated &= np.append(found.is_proven, False)[rows] & (rows - firsts == numbers)
+    sound = (numbers >= 0) & (rest == 0) & (is_relocated | (evidence == maps.Evidence.BOUNDS_CHECK))
+    subject.require(
+        sound | ~is_word, addresses, "nothing shows that the edited word is a table's entry"
+    )
+    is_wide = kinds == maps.POINTER
+    words = (read_integers(subject.original, addresses, form) for form in ("<i8", "<i4"))
+    labels = np.where(is_wide, *words) + bases * ~is_wide
+    rows = np.column_stack([bases, 4 + 4 * is_wide, labels, (numbers + 1) * ~is_relocated])[is_word]
+    rows = rows[np.argsort(rows[:, 3], kind="stable")]
+    return {table: (size, label, length) for table, size, label, length in rows.tolist()}
+
+
+def _read_run(found: _Labels, table: int, size: int) -> list[int]:
+    """The targets, as far as they lie in code and no other address is used."""
+    following = int(found.starts.searchsorted(table, side="right"))
+    end = min(table + size * MAX_RUN, *found.starts[following : following + 1].tolist(), 1 << 62)
+    if size == 8:
+        targets = found.targets[slice(*found.places.searchsorted((table, end)))]
+    else:
+        targets = table + read_integers(found.subject.original, np.arange(table, end - 3, 4), "<i4")
+    inside = (targets >= found.subject.functions.starts[0]) & (
+        targets <= found.subject.functions.ends[-1]
+    )
+    listed: list[int] = targets[: np.argmin(np.append(inside, False))].tolist()
+    return listed
+
+
+def _list_cases(found: _Labels, tables: list[tuple[int, int]]) -> list[int]:
+    return sorted({target for table, size in tables for target in _read_run(found, table, size)})
+
+
+def _check_table(found: _Labels, table: Table, label: int, length: int) -> None:
+    subject, bound, is_dispatched = found.subject, 0, False
+    where, leak, foreign = f"the table at {table.address:#x}", 0, 0
+    for mentions in (found.leas, found.numbers):
+        for field in mentions.fields_between(table.address, table.address + 1):
+            if not (user := found.user_of(field, table.address)):
+                continue
+            if table.holds(field):
+                uses = follow_table(found.old, table, user, length)
+                leak = leak or uses.leak or (0 if uses.is_dispatched else uses.stray)
+                bound, is_dispatched = max(bound, uses.bound), is_dispatched or uses.is_dispatched
+            elif _is_function(subject, field):
+                foreign = user.address
+    if (leak or foreign) and (is_dispatched or not _may_be_numbers(found, table)):
+        problem = f"the instruction at {leak or foreign:#x} uses {where} for more than its dispatch"
+        raise subject.error_at(label, problem)
+    if bound < length:
+        raise subject.error_at(label, f"no bounds check shows that {where} has {length} entries")
+
+
+def _may_be_numbers(found: _Labels, table: Table) -> bool:
+    """For words that no jump uses: one alone, or distances in a program that handles no traps."""
+    original, run = found.subject.original, _read_run(found, table.address, table.entry_size)
+    (row,) = find(found.places, ints([table.address]))
+    if row >= 0 and found.is_proven[row]:
+        return False
+    imports = found.subject.functions.dynamic_symbols.strings
+    if table.entry_size == 4 and original.segment(PT_INTERP) and b"sigaction\0" not in imports:
+        return True
+    return len(run) < 2 or not table.holds(run[1]) or not found.old.is_instruction(run[1])

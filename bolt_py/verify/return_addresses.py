@@ -1,0 +1,149 @@
+"""What callees do with their return address, by a walk along their paths."""
+
+import re
+from dataclasses import dataclass, field
+
+from bolt_py.arch.x86 import listing as x86
+from bolt_py.arch.x86.operands import NO_REGISTER, RBP, RSP, Memory, Register
+from bolt_py.arrays import between, distinct
+from bolt_py.elf import address_map as maps
+from bolt_py.elf.cfi import DEF_CFA_OFFSET, DEF_CFA_REGISTER
+from bolt_py.verify.flow import Flow
+from bolt_py.verify.old_instructions import ENDS_FLOW, Instruction, OldInstructions
+from bolt_py.verify.subject import read_integers
+
+STACK, FRAME = Register(RSP, 8), Register(RBP, 8)
+SMALL = 48  # Bytes. Such a function may be a thunk, and is always walked.
+ON_STACK = re.compile(
+    rb"[\x04\x0c\x14\x1c\x24\x2c\x34\x3c\x44\x4c\x54\x5c\x64\x6c\x74\x7c]\x24|[\x48\x49]\x89[\xe0-\xe7]"
+)
+AT_FRAME = re.compile(rb"[\x01\x83\x8b\x8d\xff][\x45\x4d\x55\x5d\x65\x6d\x75\x7d]\x08")
+OFFSETS = re.compile(bytes([DEF_CFA_OFFSET]) + rb"([\x80-\xff]?[\0-\x7f])")
+
+
+@dataclass
+class StackWalk:
+    depths: dict[int, int | None] = field(default_factory=dict)  # None: not known.
+    touch: int = 0  # An instruction that touches the return address.
+    is_regular: bool = True  # Paths agree on each depth, and the stack is never switched.
+    tail_calls: set[int] = field(default_factory=set)
+
+
+def walk_stack(old: OldInstructions, entry: int) -> StackWalk:
+    """A depth is the distance from %rsp to the return address."""
+    walk, (start, end), has_frame = StackWalk(), old.bounds(entry), False
+    pending: list[tuple[int, int | None]] = [(entry, 0)]
+    returns: list[tuple[int, int | None]] = []  # Last, since a call may never return.
+    while pending or returns:
+        is_return = not pending
+        address, depth = (pending or returns).pop()
+        while start <= address < end and address not in walk.depths:
+            walk.depths[address], here = depth, old.at(address)
+            is_return &= here.mnemonic == "nop"
+            has_frame |= (
+                depth == 8 and here.mnemonic == "mov" and here.operation.operands == (FRAME, STACK)
+            )
+            if _touches(here, depth, has_frame):
+                walk.touch = address
+            if here.operation.writes >> RSP & 1 and here.mnemonic not in ("call", "ret"):
+                depth = _depth_after(here, depth, has_frame, walk)
+            if here.mnemonic == "call":
+                is_push = here.target == here.end and depth is not None
+                returns.append((here.end, (depth or 0) + 8 if is_push else depth))
+                break
+            if (target := here.target) is not None:
+                pending.append((target, depth))
+                walk.tail_calls.update([target] * (depth == 0 and not start <= target < end))
+            if here.mnemonic in ENDS_FLOW:
+                break
+            address = here.end
+        else:
+            walk.is_regular &= is_return or walk.depths.get(address, depth) == depth
+    return walk
+
+
+def _touches(here: Instruction, depth: int | None, has_frame: bool) -> bool:
+    if (
+        here.first == STACK
+        or here.mnemonic == "nop"
+        or (here.mnemonic in ("or", "add") and here.second == 0)
+    ):
+        return False
+    if depth == 0 and (
+        here.mnemonic == "pop"
+        or (here.mnemonic == "mov" and here.second == STACK and isinstance(here.first, Register))
+    ):
+        return True
+    for operand in here.operation.operands:
+        if (
+            isinstance(operand, Memory)
+            and operand.indexer == NO_REGISTER
+            and operand.size in (4, 8)
+        ):
+            if (operand.base, operand.offset) in ((RSP, depth), (RBP, 8 if has_frame else None)):
+                return depth is None or depth >= 0
+    return False
+
+
+def _depth_after(
+    here: Instruction, depth: int | None, has_frame: bool, walk: StackWalk
+) -> int | None:
+    mnemonic, source = here.mnemonic, here.second
+    if mnemonic.startswith(("push", "pop")) and here.first != STACK:
+        step = 8 if mnemonic.startswith("push") else -8
+    elif mnemonic in ("add", "sub") and isinstance(source, int):
+        step = (source - (source >> 63 << 64) if source > 0 else source) * (
+            1 if mnemonic == "sub" else -1
+        )
+    elif mnemonic == "lea" and isinstance(source, Memory) and source[:2] == (RSP, NO_REGISTER):
+        step = -source.offset
+    elif (
+        has_frame
+        and mnemonic == "lea"
+        and isinstance(source, Memory)
+        and source[:2] == (RBP, NO_REGISTER)
+    ):
+        return 8 - source.offset
+    elif has_frame and (mnemonic == "leave" or (mnemonic == "mov" and source == FRAME)):
+        return 0 if mnemonic == "leave" else 8
+    else:
+        walk.is_regular &= has_frame and mnemonic in ("and", "sub", "or", "xor", "add")
+        return None
+    return None if depth is None else depth + step
+
+
+def check_callees(flow: Flow, old: OldInstructions) -> None:
+    """No call has moved whose callee could tell."""
+    subject, code = flow.subject, flow.code
+    rows = (code.role == maps.COPY) & (code.listing.kind == x86.CALL)
+    ends = code.old[rows] + code.old_size[rows]
+    targets = ends + read_integers(subject.original, ends - 4, "<i4")
+    for callee in distinct(targets).tolist():
+        pending, seen = [callee], {callee}
+        while pending:
+            if _may_touch(flow, old, entry := pending.pop()):
+                if (walk := walk_stack(old, entry)).touch:
+                    site = int(code.listing.address[rows][targets == callee][0])
+                    raise subject.error_at(
+                        site, f"its callee uses the return address (at {walk.touch:#x})"
+                    )
+                pending += walk.tail_calls - seen
+                seen |= walk.tail_calls
+
+
+def _may_touch(flow: Flow, old: OldInstructions, entry: int) -> bool:
+    """Walking every callee is slow. Its FDE tells which offset from %rsp to look for in its bytes."""
+    (start, end), functions = old.bounds(entry), flow.subject.functions
+    fde = functions.index.by_start.get(entry)
+    if start != entry or not (fde or between(functions.entries, entry, entry + 1)):
+        return False
+    code = flow.subject.original.read(start, end - start)
+    program = functions.frame.data[slice(*fde.program)] if fde else b""
+    if len(code) <= SMALL or (bytes([DEF_CFA_REGISTER, 6]) in program and AT_FRAME.search(code)):
+        return True
+    offsets = [
+        each[0] & 0x7F | each[-1] << 7 * (len(each) - 1) for each in OFFSETS.findall(program)
+    ]
+    if (depth := max(offsets, default=8) - 8) <= 0:
+        return bool(ON_STACK.search(code)) or 0x58 <= code[0] < 0x60
+    return b"\x24" + depth.to_bytes(1 if depth < 0x80 else 4, "little") in code

@@ -1,5 +1,7 @@
 """A profile of one release, carried over to the next, against a fresh one."""
 
+import json
+import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -7,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import perf_builder as pb
 import pytest
-from toolchain import HAZARDS, PROGRAMS, build, optimize, run, symbols, train
+from toolchain import HAZARDS, PROGRAMS, build, optimize, run, symbols, tool, train
 
 import bolt_py
 from bolt_py.elf.binary import read_binary
@@ -86,6 +88,19 @@ def test_a_later_build_gets_nearly_a_fresh_profile(release, flags, form):
     assert entries(carried.profile.branches, new.path) == pytest.approx(expected, rel=0.05)
     assert overlap(carried.profile.branches, new.branches) > 0.75
     assert carried.exact > 0.5 and carried.loose > 0 and carried.lost < 0.1
+
+
+def test_the_command_optimizes_with_the_earlier_profile(release, tmp_path):
+    old, new, output = release(), release("-DLATER"), tmp_path / "out"
+    command = [tool("bolt"), new.stripped, "-data", old.counters, "-o", output]
+    assert "-profiled-binary" in run(*command, check=False).stderr
+    done = run(*command, "-profiled-binary", old.stripped, "-stats-json", tmp_path / "stats")
+    assert re.search(r"matched +[\d.]+% of the profile exactly", done.stdout) and not done.stderr
+    stats = json.loads((tmp_path / "stats").read_text())
+    moved = {function["address"] for function in stats["functions"] if function["new_address"]}
+    assert symbols(new.path)["main"] in moved and stats["stale_share"] == 0
+    assert stats["after"]["taken"] < stats["before"]["taken"]
+    assert run(output).stdout == run(new.path).stdout
 
 
 def test_every_form_of_the_old_build_and_its_profile_agrees(release, tmp_path):

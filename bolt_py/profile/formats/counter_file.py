@@ -5,6 +5,7 @@ import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -20,7 +21,7 @@ from bolt_py.errors import BadInputError
 from bolt_py.files import open_input
 from bolt_py.profile.addresses import AddressProfile, Names
 from bolt_py.profile.formats.fdata import UnfinishedError
-from bolt_py.profile.formats.spanning import read_counts
+from bolt_py.profile.formats.spanning import read_counts, split_graphs
 from bolt_py.profile.model import EXTERNAL, no_rows, sum_rows
 
 VERSION = 2
@@ -119,6 +120,11 @@ class CounterFile:
         branches = _attribute(rows, entries, indirect)
         starts = np.cumsum(steps)
         return AddressProfile(branches), Names(starts, starts + sizes, text(listed).split("\0"))
+
+    def counted_entries(self) -> list[int]:
+        """The address of each function that has counters, whether it ran or not."""
+        graphs = split_graphs(str(self.path), islice(self._unpack(), 3, None), self.origin)
+        return [self.origin + header[0] for header, _ in graphs]
 
     def _unpack(self) -> Iterator[bytes]:
         reader = self.chunks.at(HEADER.size, "the description")

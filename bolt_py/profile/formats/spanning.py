@@ -5,7 +5,7 @@ count, and a tree always has such a block. A block that can also be entered or l
 way (a call, a return, an exception) is a gate: it gives no equation, and belongs to the root.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -44,28 +44,43 @@ def read_counts(
         solved.append(_solve(graphs, np.append(counters, 0)))
         del tables[:], headers[:]
 
+    for header, table in split_graphs(where, chunks, origin):
+        own = header[1]
+        if first + own > len(counters):
+            raise _cut(where, origin + header[0])
+        if ran[first + own] > ran[first]:
+            headers += (*header, first)
+            tables += table
+            if len(tables) > 4 * WORDS_AT_ONCE:
+                flush()
+        first += own
+    if first != len(counters):
+        raise BadInputError(f"{where}: the counter file's graphs do not fit its counters")
+    flush()
+    return np.concatenate([s[0] for s in solved]), np.concatenate([s[1] for s in solved])
+
+
+def split_graphs(
+    where: str, chunks: Iterable[bytes], origin: int
+) -> Iterator[tuple[list[int], memoryview]]:
+    """Each function's header, and the words that follow it."""
     for chunk in chunks:
         words, at = memoryview(chunk)[: len(chunk) & -4].cast("i"), 0
         while at < len(words):
             header = words[at : at + HEADER_WORDS].tolist()
             if len(header) < HEADER_WORDS or min(header) < 0:
                 raise BadInputError(f"{where}: a function's graph has a bad header")
-            start, own, blocks, edges, gates, calls = header
+            start, _, blocks, edges, gates, calls = header
             at += HEADER_WORDS
             end = at + edges * EDGE_WORDS + gates * GATE_WORDS + calls * CALL_WORDS
-            if end > len(words) or first + own > len(counters) or blocks > edges + gates:
-                place = f"the function at {origin + start:#x}"
-                raise BadInputError(f"{where}: the graph of {place} is cut")
-            if ran[first + own] > ran[first]:
-                headers += (*header, first)
-                tables += words[at:end]
-            at, first = end, first + own
-        if len(tables) > 4 * WORDS_AT_ONCE:
-            flush()
-    if first != len(counters):
-        raise BadInputError(f"{where}: the counter file's graphs do not fit its counters")
-    flush()
-    return np.concatenate([s[0] for s in solved]), np.concatenate([s[1] for s in solved])
+            if end > len(words) or blocks > edges + gates:
+                raise _cut(where, origin + start)
+            yield header, words[at:end]
+            at = end
+
+
+def _cut(where: str, address: int) -> BadInputError:
+    return BadInputError(f"{where}: the graph of the function at {address:#x} is cut")
 
 
 def _join(where: str, headers: Ints, words: Ints, origin: int) -> _Graphs:

@@ -46,7 +46,9 @@ class Pair:
         for (kind, size, old), new in zip(found.pieces.tolist(), found.new_addresses.tolist()):
             if kind != kinds.PADDING:
                 starts = decode([(new, binary.read(new, size))])[0].address.tolist()
-                rows += [(kind, old + start - new, start) for start in starts]
+                rows += [
+                    (kind, old + (start - new) * (kind == kinds.COPY), start) for start in starts
+                ]
         assert len(rows) > 50
         return rows
 
@@ -90,7 +92,7 @@ def gdb(program, *commands):
 def symbolize(name, program, addresses):
     output = run(tool(name), "-afi", "-e", program, *map(hex, addresses)).stdout
     # The outermost name may come from the symbols, which also say what part of a function it is.
-    output = re.sub(r"\.cold(\.0)?$", "", output, flags=re.M)
+    output = re.sub(r"\.(cold(\.0)?|inlined|cont)$", "", output, flags=re.M)
     answers = re.split(r"^0x[0-9a-f]+\n", output, flags=re.M)[1:]
     assert len(answers) == len(addresses)
     return answers
@@ -122,6 +124,9 @@ def test_each_moved_instruction_has_the_frames_of_its_original(pair, name):
     if name == "addr2line" and "DW_FORM_rnglistx" in dump:
         # GNU addr2line 2.40 loses the original's inlined frames whose ranges have this form.
         before, after = ([frames.split("\n")[1] for frames in each] for each in (before, after))
+    elif name == "addr2line":
+        # The first time that it meets a DIE without a linkage name, it gives the symbol's name.
+        before, after = ([frames.split("\n")[1:] for frames in each] for each in (before, after))
     assert after == before
 
 

@@ -22,7 +22,7 @@ endfunc \name
         .pushsection .rodata
         .balign 4
 .Ltable\name: .long 1b-.Ltable\name, 2b-.Ltable\name, 3b-.Ltable\name
-.Ldata\name: .long 2b-.Ltable\name, 1b-.Ltable\name, 3b-.Ltable\name
+.Ldata\name: .long 2b-.Ltable\name, 1b-.Ltable\name, 3b-.Ltable\name, 0
         .popsection
 .endm
 func masked                     # As for a switch whose default is unreachable.

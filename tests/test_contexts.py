@@ -1,5 +1,6 @@
 """Context-sensitive profiles and pseudo-probes: against llvm-profgen, and through clang."""
 
+import hashlib
 import random
 import re
 from types import SimpleNamespace
@@ -32,6 +33,11 @@ def convert(app, recording, *flags, name="profile"):
     return app.with_name(name)
 
 
+def headings(text, limit=None):
+    """The hottest contexts."""
+    return set(re.findall(r"^\[(.*)\]", text, re.M)[:limit])
+
+
 def record(softlbr, app):
     data = app.with_name(app.name + ".data")
     run(softlbr, "-g", "-o", data, "-n", 250, "-i", 100, "--", app, 400_000)
@@ -61,7 +67,7 @@ def test_agrees_with_llvm_profgen(case, tmp_path):
 
 def test_the_contexts(case):
     text = case.profile.read_text()
-    contexts = {re.sub(r":[\d.]+", "", each) for each in re.findall(r"^\[(.*)\]", text, re.M)}
+    contexts = {re.sub(r":[\d.]+", "", each) for each in headings(text)}
     lost = "calls_by_tail @ " * (case.kind == "probes")
     assert f"main @ {lost}last_in_chain @ takes_long_way @ shared" in contexts
     assert any(re.fullmatch(r"\S*compare\S* @ shared", each) for each in contexts)
@@ -94,7 +100,7 @@ def test_batches_make_no_difference(case, monkeypatch):
 
 def test_an_optimized_file_gives_the_profiles_of_its_original(case, softlbr):
     optimized = optimize(case.app, train(case.app))
-    assert optimized.function("shared").moved_bytes
+    assert len(optimized.address_map().inlined)
     data = record(softlbr, optimized.path)
     for flags in (CONTEXTS, [FOR_CLANG]):
         expected = convert(case.app, case.data, *flags, name="expected")
@@ -102,6 +108,7 @@ def test_an_optimized_file_gives_the_profiles_of_its_original(case, softlbr):
         assert overlap(expected, found)[0] >= 70  # The samples differ.
         assert convert(case.app, data, *flags).read_text() == found.read_text()
     text = convert(optimized.path, data, *CONTEXTS).read_text()
+    assert headings(text, 5) <= headings(case.profile.read_text())
     assert re.search(r"^\[main:.* last_in_chain:\S+ @ takes_long_way:\S+ @ shared\]", text, re.M)
 
 
@@ -219,3 +226,27 @@ def test_probes_of_static_functions_of_one_name(tmp_path):
         status=1,
     )
     assert "before stripping" in said.stderr
+
+
+def test_probes_that_lost_their_inlined_call(tmp_path):
+    """Clang gives such code a call numbered 0, or a tree of its own at its host's symbol."""
+    names = ("main", "lost", "stray")
+    ids = [f".quad 0x{hashlib.md5(name.encode()).digest()[7::-1].hex()}" for name in names]
+    (main, lost, stray), first_probe = ids, ".byte 1, 0x80, 0"
+    lines = [
+        ".section .pseudo_probe_desc",
+        *(
+            f"{identity}, {checksum}; .byte {len(name)}, {', '.join(map(str, name.encode()))}"
+            for name, identity, checksum in zip(names, ids, (7, 8, 9))
+        ),
+        ".section .pseudo_probe",
+        f"{stray}; .byte 2, 0; .byte 0, 0x20; {main}; {first_probe}",
+        f"{main}; .byte 1, 1; {first_probe}; .byte 0; {lost}; .byte 1, 0; {first_probe}",
+        ".text",
+    ]
+    source = f'asm("{"; ".join(lines)}"); volatile int v; int main(void) {{ v = 1; return 0; }}'
+    app = build(source, tmp_path / "app")
+    assert convert(app, train(app), FOR_CLANG).read_text() == "".join(
+        f"{name}:1:1\n 1: 1\n !CFGChecksum: {checksum}\n"
+        for name, checksum in (("lost", 8), ("main", 7), ("stray", 9))
+    )

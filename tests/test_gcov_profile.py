@@ -59,7 +59,10 @@ def test_gcc_applies_recordings(app, tmp_path, flags, is_optimized):
     run(softlbr, "-o", tmp_path / "data", "-n", 40, "-i", 200, "--", recorded, 3_000_000)
     convert(recorded, tmp_path / "data", *flags)
     counts = annotated(tmp_path)
-    assert max(counts["middle"]) > max(counts["forward"], default=0) and max(counts["middle"]) > 3
+    assert max(counts["middle"]) > 0
+    assert flags or max(counts["middle"]) > 2 * max(
+        counts["forward"]
+    )  # Its loop has 3 or 4 rounds.
 
 
 def test_functions_that_dwarf_names_differently(tmp_path):

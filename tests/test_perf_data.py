@@ -312,6 +312,7 @@ def test_callers_of_timer_samples(read):
         event.sample(ip=here, chain=[user, here]),
         event.sample(ip=caller, chain=[user, caller]),
         event.sample(ip=here, chain=[]),
+        event.sample(ip=here, chain=[user, here, caller, 2**64 - 1]),  # perf discards it too.
     ]
     recording = read(built(load(event), *samples, event=event))
     assert recording.callers.tolist() == [[0x1234, 0x2005, 2], [0x1234, 0x3005, 1]]

@@ -207,7 +207,8 @@ class _CallStacks:
             self.push(samples, callers[outermost[samples] - depth])
 
     def contexts(self, samples: Ints) -> Ints:
-        return self._contexts.take(self._tops[samples])
+        contexts: Ints = self._contexts[self._tops[samples]]
+        return contexts
 
     def push(self, samples: Ints, sites: Ints) -> None:
         tops = self._tops[samples] + 1

@@ -4,7 +4,6 @@ import lzma
 import struct
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import partial
 
 import numpy as np
 
@@ -73,7 +72,6 @@ def _no_pairs() -> Ints:
     return np.zeros((0, 2), np.int64)
 
 
-
 @dataclass(frozen=True)
 class AddressMap:
     input_digest: bytes  # SHA-256 of the whole input file.
@@ -86,7 +84,9 @@ class AddressMap:
     parts: Ints = field(default_factory=_no_pairs)  # Rows of an entry, and a cold part of it.
     overwritten: bytes = b""  # What each entry patch replaced. Version 1 lacks it.
     input_build_id: bytes = b""  # As is the next: recordings name the input by these.
-    input_code: Ints = field(default_factory=lambda: np.zeros((0, 3), np.int64))  # Rows of file offset, address, size.
+    input_code: Ints = field(
+        default_factory=lambda: np.zeros((0, 3), np.int64)
+    )  # Rows of file offset, address, size.
     version: int = VERSION
 
     @property

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from bolt_py.elf.eh_frame import EhFrame, Fde
 from bolt_py.elf.pointers import sleb, uleb
 from bolt_py.elf.reader import Reader
+from bolt_py.errors import BadInputError
 
 RSP, RETURN_ADDRESS = 7, 16
 FACTORS = (1, -8, RETURN_ADDRESS)
@@ -66,6 +67,21 @@ def starts_inside_frame(frame: EhFrame, fde: Fde) -> bool:
     """Whether the first row differs from the CIE's, as in code that is jumped to, not called."""
     first = frame.data[fde.program[0] : fde.program[1]][:1]
     return bool(first) and first[0] & 0xC0 != ADVANCE_LOC and first[0] > ADVANCE_LOC4
+
+
+def first_depth(frame: EhFrame, fde: Fde) -> int:
+    """From %rsp to the return address at its start, as compilers write it for a cold part.
+
+    -1 if the frame is found through %rbp.
+    """
+    if not starts_inside_frame(frame, fde):
+        return 0
+    program = frame.reader(fde.program)
+    try:
+        code = program.byte("an instruction")
+        return program.uleb("an offset") - 8 if code == DEF_CFA_OFFSET else -(code == DEF_CFA)
+    except BadInputError:
+        return 0  # Its function stays, once it is lifted.
 
 
 def _run(program: Reader, initial: Row, address: int) -> list[tuple[int, Row]]:

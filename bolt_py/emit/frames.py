@@ -31,7 +31,7 @@ def describe_fragment(
     for first, end in pairwise(cuts):
         start = offsets[first]
         stretch = [(*piece[:3], piece[3] - start, *piece[4:]) for piece in pieces[first:end]]
-        frames.append(_describe(stretch, pad_at)._replace(offset=start))  # type: ignore[arg-type]
+        frames.append(_describe(stretch, pad_at)._replace(offset=start))
     return frames
 
 

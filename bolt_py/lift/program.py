@@ -148,7 +148,7 @@ def read_program(binary: Binary, workers: Workers) -> Program:
     regions = discover_regions(binary, frame, tables, dynamic)
     if all(region.is_stub for region in regions.all):
         raise UnsupportedError(f"{binary.path}: no functions found: no symbols and no .eh_frame")
-    survey = survey_code(binary, regions, workers)
+    survey = survey_code(binary, frame, regions, workers)
     pointers = find_data_pointers(binary, tables[1], dynamic, static)
     labels = find_stored_labels(binary, regions, survey, pointers, tables, static)
     parents = _find_parents(frame, regions, survey, pointers)

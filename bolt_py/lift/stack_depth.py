@@ -2,7 +2,7 @@
 
 The code is cut into runs that can only be entered at their start. Each run takes its depth from one
 instruction that leads to it, and doubling the steps along those links settles all runs in a few
-rounds. Unwind data is not consulted, since assembly often lacks it or has it wrong.
+rounds. Unwind data only gives a cold part its first depth: assembly often has it wrong.
 """
 
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from bolt_py.elf.binary import Binary
 
 UNKNOWN = 1 << 36  # A depth above half of this is not known.
 MAX_DOUBLINGS = 20
+PUSH_FRAME, MEASURES = 0x55, (0x29, 0x2B, 0x39, 0x3B)  # Opcodes; the latter of sub and cmp.
 SPAN = 1 << 40  # More than any depth.
 
 
@@ -24,40 +25,55 @@ class StackFacts(NamedTuple):
 
     sees_return: Bools  # It reads, writes or takes the address of its return address.
     changes_return: Bools  # It stores something there.
+    walks_frames: Bools  # It reads its caller's frame pointer.
     is_balanced: Bools  # All ways to an instruction agree on the depth, which is 0 at each return.
     at_top: Bools  # For each instruction: nothing lies above the return address.
 
 
 def follow_stack(
-    binary: Binary, code: x86.Instructions, owner: Ints, aims: Ints, count: int
+    binary: Binary, code: x86.Instructions, owner: Ints, aims: Ints, first_depths: Ints
 ) -> StackFacts:
     """`owner` numbers each instruction's function; `aims` has the row that it jumps to, or -1."""
     use = find_stack_use(binary.data, binary.offsets_of(code.address), code)
-    depth = _find_depths(code, use, owner, aims, count)
+    count, depth = len(first_depths), _find_depths(code, use, owner, aims, first_depths)
 
     def anywhere(marks: Bools) -> Bools:
         return np.bincount(owner[marks], minlength=count) > 0
 
-    has_frame = anywhere(use.sets_frame & (depth == WORD))
+    has_frame = anywhere(use.sets_frame & (depth == WORD)) | (first_depths < 0)
     sees = (use.stack_offset >= depth) & (use.stack_offset < depth + WORD) & (depth >= 0)
-    sees |= has_frame[owner] & (use.frame_offset >= WORD) & (use.frame_offset < 2 * WORD)
+    is_realigned = use.sets_frame & (depth > UNKNOWN // 2) & (np.roll(code.opcode, 1) == PUSH_FRAME)
+    is_framed = (has_frame | anywhere(is_realigned))[owner]
+    sees |= is_framed & (use.frame_offset >= WORD) & (use.frame_offset < 2 * WORD)
+    copies = np.flatnonzero(use.copies_frame & is_framed)
+    following = code.opcode.take(copies[:, None] + np.arange(1, 4), mode="clip")
+    sees[copies[~np.isin(following, MEASURES).any(axis=1)]] = (
+        True  # Not a check of the stack's size.
+    )
+    jumps_back = anywhere(sees & (use.growth < 0)) & anywhere(code.kind == x86.INDIRECT_JMP)
     level = np.minimum(depth, UNKNOWN // 2)
     odd = ((code.kind == x86.RET) & (depth != 0)) | ((aims >= 0) & (level != level[aims]))
     odd |= use.switches | ((use.restores | use.unsettles) & ~has_frame[owner])
     runs_on = (code.kind == x86.PLAIN) & ~code.is_trap & ~use.restores & ~use.unsettles
     after = np.minimum(depth + use.growth, UNKNOWN // 2)
     odd[:-1] |= runs_on[:-1] & (owner[:-1] == owner[1:]) & (after[:-1] != level[1:])
-    return StackFacts(anywhere(sees), anywhere(sees & use.stores), ~anywhere(odd), depth == 0)
+    return StackFacts(
+        anywhere(sees),
+        anywhere(sees & use.stores) | jumps_back,
+        anywhere(is_framed & (use.frame_offset == 0)),
+        ~anywhere(odd),
+        depth == 0,
+    )
 
 
 def _find_depths(
-    code: x86.Instructions, use: StackUse, owner: Ints, aims: Ints, count: int
+    code: x86.Instructions, use: StackUse, owner: Ints, aims: Ints, first_depths: Ints
 ) -> Ints:
     rows = np.arange(len(owner))
     if not len(rows):
-        return rows
+        return np.asarray(rows)
     is_entry = np.diff(owner, prepend=-1) != 0
-    stops = np.isin(code.kind, (x86.JMP, x86.INDIRECT_JMP, x86.RET)) | code.is_trap
+    stops = ((code.kind >= x86.JMP) & (code.kind <= x86.RET)) | code.is_trap
     is_reset = np.roll(use.restores | use.unsettles, 1) & ~is_entry
     is_first = is_entry | is_reset | np.roll(stops, 1)
     jumps = np.flatnonzero(aims >= 0)[::-1]
@@ -81,10 +97,12 @@ def _find_depths(
         distance, parent = distance + distance[parent], above
 
     restored = np.where(use.restores[firsts - 1], WORD + use.growth[firsts - 1], UNKNOWN)
-    start = np.select([is_entry[firsts], is_root, source < 0], [0, restored, 0], UNKNOWN)
+    entered = np.where(first_depths < 0, UNKNOWN, first_depths)[owner[firsts]]
+    start = np.select([is_entry[firsts], is_root, source < 0], [entered, restored, 0], UNKNOWN)
     depth: Ints = (start[parent] + distance)[run] + local
     is_orphan = ((source < 0) & ~is_root)[parent][run]
-    return depth + is_orphan * _usual_depths(code, owner, depth * ~is_orphan, count)[owner]
+    usual = _usual_depths(code, owner, depth * ~is_orphan, len(first_depths))
+    return np.asarray(depth + is_orphan * usual[owner])
 
 
 def _usual_depths(code: x86.Instructions, owner: Ints, depth: Ints, count: int) -> Ints:
@@ -93,4 +111,4 @@ def _usual_depths(code: x86.Instructions, owner: Ints, depth: Ints, count: int) 
     rows = np.flatnonzero((is_call | (code.kind == x86.INDIRECT_JMP)) & (depth > 0))
     least = np.full(count, 2 * SPAN)
     np.minimum.at(least, owner[rows], depth[rows] + SPAN * is_call[rows])
-    return least % SPAN
+    return np.asarray(least % SPAN)

@@ -1,10 +1,11 @@
 """Where data may list an address of code, in any form, and what refers to each place in data."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 import numpy as np
 
-from bolt_py.arrays import Bools, Ints, distinct, find, joined, windows
+from bolt_py.arrays import Bools, Ints, distinct, find, joined
 from bolt_py.elf.binary import Binary
 from bolt_py.elf.headers import Section
 from bolt_py.elf.relocations import StaticRelocations
@@ -30,7 +31,11 @@ class Links:
         return cls(sources[order], targets[order])
 
     def between(self, start: int, end: int) -> list[tuple[int, int]]:
-        low, high = self.target.searchsorted((start, end)).tolist()
+        targets = self.target.data
+        low = bisect_left(targets, start)
+        if low == len(targets) or targets[low] >= end:
+            return []
+        high = bisect_left(targets, end, low)
         return list(zip(self.source[low:high].tolist(), self.target[low:high].tolist()))
 
 
@@ -77,7 +82,9 @@ def find_stored_labels(
         found, possible = _read_distances(binary, regions, survey, area, objects, taken)
         (listed if is_special(area) else distances).extend(found)
         reachable.append(possible)
-    return StoredLabels(objects, references, Links.of(*listed), Links.of(*distances), distinct(*reachable))
+    return StoredLabels(
+        objects, references, Links.of(*listed), Links.of(*distances), distinct(*reachable)
+    )
 
 
 def _is_chained(places: Ints, objects: Ints, size: int) -> Bools:
@@ -110,7 +117,9 @@ def _read_distances(
         possible = joined([possible, taken[np.searchsorted(taken, places, "right") - 1] + values])
     owners = np.where(is_in_run, regions.locate(bases + values), -1)
     is_alike = (owners[1:] == owners[:-1]) & (owners[1:] >= 0) & (bases[1:] == bases[:-1])
-    rows = np.flatnonzero(np.append(is_alike, False)[: len(places)] | np.append(False, is_alike)[: len(places)])
+    rows = np.flatnonzero(
+        np.append(is_alike, False)[: len(places)] | np.append(False, is_alike)[: len(places)]
+    )
     runs = places[rows], (bases + values)[rows]
 
     hits = survey.is_instruction(places + values) & (~is_in_run | is_special(area))
@@ -132,18 +141,3 @@ def _distance_words(binary: Binary, area: Section) -> tuple[Ints, Ints]:
     places, values = area.address + skip + 4 * rows, values[rows].astype(np.int64)
     reaches = (places + values >= low) & (places + values <= high + (1 << 16)) & (values != 0)
     return places[reaches], values[reaches]
-
-
-def find_possible_labels(binary: Binary, objects: Ints) -> Links:
-    """Also lone and packed words near the start of an object. Most are numbers and text."""
-    pairs = []
-    for area in data_areas(binary):
-        places, values = _distance_words(binary, area)
-        pairs.append((places, places + values))
-        if not binary.is_position_independent:
-            numbers, code = windows(binary.content(area), "<u4"), binary.code_areas
-            at = np.flatnonzero((numbers >= code[0].address) & (numbers < code[-1].end))
-            pairs.append((area.address + at, numbers[at].astype(np.int64)))
-    links = Links.of(*pairs)
-    near = links.source - objects[np.searchsorted(objects, links.source, "right") - 1] < 4 * NEAR
-    return Links(links.source[near], links.target[near])

@@ -18,6 +18,8 @@ from bolt_py.arch.x86 import flags
 from bolt_py.arrays import Bools, Bytes, Ints, distinct, find, ints, joined, windows
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
+from bolt_py.elf.cfi import first_depth
+from bolt_py.elf.eh_frame import EhFrame
 from bolt_py.lift.regions import Regions
 from bolt_py.lift.traits import Trait, find_traits
 from bolt_py.workers import Workers
@@ -91,8 +93,8 @@ class _Swept(NamedTuple):
     starts: Bytes
 
 
-def survey_code(binary: Binary, regions: Regions, workers: Workers) -> Survey:
-    sweep, origin = partial(_sweep, binary, regions), regions.all[0].start
+def survey_code(binary: Binary, frame: EhFrame, regions: Regions, workers: Workers) -> Survey:
+    sweep, origin = partial(_sweep, binary, frame, regions), regions.all[0].start
     sizes = (regions.ends - regions.starts).tolist()
     found = list(workers.map("Reading code", sweep, range(len(sizes)), sizes))
     starts = np.zeros((regions.all[-1].end - origin) // 8 + 2, np.uint8)
@@ -113,7 +115,7 @@ def survey_code(binary: Binary, regions: Regions, workers: Workers) -> Survey:
     )
 
 
-def _sweep(binary: Binary, regions: Regions, batch: list[int]) -> _Swept:
+def _sweep(binary: Binary, frame: EhFrame, regions: Regions, batch: list[int]) -> _Swept:
     starts, ends = regions.starts[batch], regions.ends[batch]
     pieces = [(a, binary.read(a, b - a)) for a, b in zip(starts.tolist(), ends.tolist())]
     code, firsts, decoded = x86.decode(pieces)
@@ -154,7 +156,9 @@ def _sweep(binary: Binary, regions: Regions, batch: list[int]) -> _Swept:
     absolute = References.join(numbers)
     absolute = absolute[np.argsort(absolute.end, kind="stable")]
 
-    traits, tail_calls = find_traits(binary, code, owner, aims, starts, ends, unsound)
+    fdes = (regions.all[index].fde for index in batch)
+    depths = ints([first_depth(frame, fde) if fde else 0 for fde in fdes])
+    traits, tail_calls = find_traits(binary, code, owner, aims, (starts, ends, depths), unsound)
     bits = code.address - regions.all[0].start
     first_byte = int(starts[0] - regions.all[0].start) // 8
     marked = np.bincount((bits >> 3) - first_byte, 1 << (bits & 7)).astype(np.uint8)

@@ -6,6 +6,7 @@ the program may then hold a label, and compare it with anything. Jumps gain thei
 reach them, and the values that wait at a jump then go on to those targets.
 """
 
+from collections import deque
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -49,8 +50,8 @@ def trace_tables(program: Program, function: Function) -> None:
 class _Tracer:
     def __init__(self, program: Program, function: Function) -> None:
         self._program, self._function = program, function
-        self._pending: list[tuple[int, Value]] = []
-        self._later: list[tuple[int, Value]] = []  # Addresses of switches, after their dispatch.
+        self._pending: deque[tuple[int, Value]] = deque()
+        self._later: deque[tuple[int, Value]] = deque()  # Switches' addresses that have served.
         self._seen: dict[Value, set[int]] = {}
         self._steps = MAX_STEPS * len(function.addresses)
         self._waiting: dict[int, set[Value]] = {address: set() for address in function.jumps}
@@ -81,7 +82,20 @@ class _Tracer:
 
     def _finish_walks(self) -> None:
         while self._pending and self._steps > 0:
-            self._walk(*self._pending.pop())
+            row, value = self._pending.popleft()
+            is_done = value.user in self._useful and value.content is ADDRESS
+            if (
+                is_done
+                and self._later is not self._pending
+                and self._is_switch(value)
+                and self._function.tables[value.table].jumps
+            ):
+                self._later.append((row, value))
+            else:
+                self._walk(row, value)
+
+    def _is_switch(self, value: Value) -> bool:
+        return self._function.tables[value.table].entry_size == 4
 
     def _leak(self, index: int, row: int) -> None:
         table = self._function.tables[index]
@@ -100,8 +114,6 @@ class _Tracer:
         """The instruction leaves the value in `target`."""
         if (holder := _holder_of(target)) is not None:
             self._pending.append((row + 1, value._replace(holder=holder)))
-        elif value.content is ADDRESS and self._function.tables[value.table].entry_size == 4:
-            self._hand_on(row, value)
         else:
             self._leak(value.table, row)
 
@@ -183,11 +195,12 @@ class _Tracer:
         return kind == x86.XBEGIN
 
     def _hand_on(self, row: int, value: Value) -> None:
-        if value.user != SERVED:
+        is_first_argument = value.holder == regs.RDI and value.content is LABEL
+        if value.user != SERVED or (is_first_argument and not self._is_switch(value)):
             self._handed_on.setdefault(value, row)
 
     def _serve(self, row: int, value: Value) -> None:
-        is_switch = value.content is ADDRESS and self._function.tables[value.table].entry_size == 4
+        is_switch = value.content is ADDRESS and self._is_switch(value)
         queue = self._later if is_switch and value.user != SERVED else self._pending
         queue.append((row + 1, value._replace(user=SERVED)))
 
@@ -219,9 +232,10 @@ class _Tracer:
         if operation.mnemonic in ("mov", "movsxd") and _holder_of(source) == holder:
             if value.user != SERVED or isinstance(target, Register):
                 self._put(row, target, value)
-            elif value.content is ADDRESS and _holder_of(target) is not None:
-                self._put(row, target, value)
-            elif table.entry_size == 8 and _is_whole(operation, holder):
+            elif _holder_of(target) is not None:
+                if value.content is ADDRESS:
+                    self._put(row, target, value)
+            elif _is_whole(operation, holder) and (value.content is LABEL or table.entry_size == 8):
                 self._leak(value.table, row)
             return not is_written
         if value.user == SERVED and value.content is not ADDRESS:

@@ -20,6 +20,7 @@ class Trait(IntFlag):
     CHANGES_RETURN = 4
     BALANCED = 8  # Each `ret` takes the word that was on top of the stack at its entry.
     DEAD_END = 16  # Nothing in it returns or jumps out.
+    WALKS_FRAMES = 64  # It reads the saved frame pointer, or lets others.
     NAMES_PC_FIELD = 32  # It uses the offset at which a signal's context has the program counter.
 
 
@@ -28,26 +29,28 @@ def find_traits(
     code: x86.Instructions,
     owner: Ints,
     aims: Ints,
-    starts: Ints,
-    ends: Ints,
+    regions: tuple[Ints, Ints, Ints],
     unsound: Bools,
 ) -> tuple[Ints, Ints]:
     """Each region's traits, and the ends of the jumps that are tail calls.
 
     `owner` numbers each instruction's region; `aims` has the row that it branches to, or -1.
+    `regions` has their starts, their ends, and the stack's depth at their starts.
     """
+    starts, ends, depths = regions
     end, inside = (
         code.address + code.size,
         (code.target >= starts[owner]) & (code.target < ends[owner]),
     )
     is_jump = (code.kind == x86.JCC) | (code.kind == x86.JMP)
-    stack = follow_stack(binary, code, owner, np.where(is_jump, aims, -1), len(starts))
+    stack = follow_stack(binary, code, owner, np.where(is_jump, aims, -1), depths)
     leaves = (is_jump & ~inside) | (code.kind >= x86.INDIRECT_JMP)
     leaves |= (end == ends[owner]) & (code.kind == x86.PLAIN) & ~code.is_trap
     marks = {
         Trait.UNSOUND: unsound,
         Trait.SEES_RETURN: stack.sees_return & ~unsound,
         Trait.CHANGES_RETURN: stack.changes_return & ~unsound,
+        Trait.WALKS_FRAMES: (stack.walks_frames | stack.sees_return) & ~unsound,
         Trait.BALANCED: stack.is_balanced,
         Trait.DEAD_END: (np.bincount(owner[leaves], minlength=len(starts)) == 0) & ~unsound,
         Trait.NAMES_PC_FIELD: np.bincount(

@@ -65,6 +65,12 @@ class InliningPlan:
         return found
 
 
+def gain_of(calls: float, share: float, size: int, is_guarded: bool) -> float:
+    """Calls saved for each byte added, by a site that has a `share` of its callee's entries."""
+    cost = size / (DOMINANT_DISCOUNT if share >= DOMINANT_SHARE else 1)
+    return calls / (cost + SITE_BYTES + GUARD_BYTES * is_guarded)
+
+
 def plan_inlining(
     calls: Mapping[int, list[Call]], callees: Mapping[int, Callee], least_gain: float
 ) -> InliningPlan:
@@ -107,10 +113,9 @@ def _choose(
             if callee is None or call.callee in path or callee.needs_guard > call.is_guarded:
                 continue
             inlining = Inlining(call, min(1.0, share * call.calls / callee.entries))
-            overhead = SITE_BYTES + GUARD_BYTES * call.is_guarded
-            cost = callee.size / (DOMINANT_DISCOUNT if inlining.share >= DOMINANT_SHARE else 1)
-            if (gain := share * call.calls / (cost + overhead)) >= least_gain:
-                size = callee.size + overhead
+            gain = gain_of(share * call.calls, inlining.share, callee.size, call.is_guarded)
+            if gain >= least_gain:
+                size = callee.size + SITE_BYTES + GUARD_BYTES * call.is_guarded
                 heappush(offers, (-gain, next(numbers), size, inlining, into, (*path, call.callee)))
 
     offer((root,), share, chosen)

@@ -18,6 +18,7 @@ from bolt_py.optimizer.call_graph import (
     Call,
     Callee,
     InliningPlan,
+    gain_of,
     plan_inlining,
 )
 from bolt_py.optimizer.counted import lift_counted
@@ -50,7 +51,10 @@ def choose_inlining(
             hot[caller].append(call)
     wanted = sorted({call.callee for own in hot.values() for call in own})
     wanted = [index for index in wanted if program.size_of(index) <= MAX_CALLEE_BYTES]
-    work = partial(_describe_batch, permits, records, policy.has_low_addresses, least_gain > 0)
+    most: dict[int, int] = defaultdict(int)  # Of one site's calls, by callee.
+    for call in (call for own in hot.values() for call in own):
+        most[call.callee] = max(most[call.callee], call.calls)
+    work = partial(_describe_batch, permits, records, policy, least_gain, most)
     found = workers.map("Weighing calls", work, wanted, [*map(program.size_of, wanted)])
     return plan_inlining(hot, {index: each for batch in found for index, each in batch}, least_gain)
 
@@ -74,21 +78,27 @@ def _find_calls(program: Program, records: Records) -> tuple[list[tuple[int, Cal
 
 
 def _describe_batch(
-    permits: Permits, records: Records, has_low_addresses: bool, is_choosy: bool, batch: list[int]
+    permits: Permits,
+    records: Records,
+    policy: Policy,
+    least_gain: float,
+    most: dict[int, int],
+    batch: list[int],
 ) -> list[tuple[int, Callee]]:
     found = []
     for index, (function, counts) in lift_counted(permits, records, batch)[0].items():
-        if counts.entries and inlining.may_be_inlined(permits, function):
-            blocks, escapes = _choose_blocks(function, counts)
-            if escapes <= MAX_ESCAPE_SHARE * counts.entries or not is_choosy:
-                size = sum(function.blocks[n].end - function.blocks[n].start for n in blocks)
-                register = (
-                    None
-                    if has_low_addresses
-                    else inlining.find_free_register(permits, function.start)
-                )
-                needs_guard = register is None and not has_low_addresses
-                found.append((index, Callee(blocks, size, counts.entries, register, needs_guard)))
+        if not counts.entries or not inlining.may_be_inlined(permits, function):
+            continue
+        blocks, escapes = _choose_blocks(function, counts)
+        size = sum(function.blocks[n].end - function.blocks[n].start for n in blocks)
+        if least_gain and escapes > MAX_ESCAPE_SHARE * counts.entries:
+            continue
+        if gain_of(most[index], most[index] / counts.entries, size, False) >= least_gain:
+            register = (
+                None if policy.has_low_addresses else inlining.find_free_register(permits, function)
+            )
+            needs_guard = register is None and not policy.has_low_addresses
+            found.append((index, Callee(blocks, size, counts.entries, register, needs_guard)))
     return found
 
 

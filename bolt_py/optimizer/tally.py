@@ -68,7 +68,7 @@ def count_after(body: Body, before: Counter[str]) -> Counter[str]:
 
 def list_calls(body: Body, offsets: list[int]) -> list[tuple[int, int, int]]:
     """The offset, the target and the count of each call or jump that leaves the hot fragment."""
-    found, placed = [], {}
+    found, placed = [], dict[tuple[int, int], int]()
     for node, offset in zip(body.hot, offsets):
         placed.setdefault((node.context, node.number), offset)
         found += [(offset, e.address, round(e.count)) for e in node.edges if not e.node and e.count]

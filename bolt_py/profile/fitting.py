@@ -11,6 +11,7 @@ from bolt_py.options import OptimizeOptions
 from bolt_py.profile import sources
 from bolt_py.profile.addresses import undescribed_warnings
 from bolt_py.profile.counts import Records, group_records
+from bolt_py.profile.formats.counter_file import CounterFile
 from bolt_py.profile.model import Recording
 from bolt_py.workers import Workers
 
@@ -60,5 +61,5 @@ def fit_profile(
     if not profile.total:
         hint = f": {warnings[-1]}" if profile.undescribed else ""
         raise BadInputError(f"{path}: the profile holds no counts for {program.binary.path}{hint}")
-    counted = None
+    counted = source.counted_entries() if isinstance(source, CounterFile) else None
     return Fitted(path, group_records(program, profile), profile.total, warnings, carried, counted)

@@ -27,7 +27,9 @@ def returns_are_checked(permits: Permits, callee: Function) -> bool:
 def may_return_elsewhere(permits: Permits, callee: Function) -> bool:
     """An inlined `ret` is a direct jump, so it must take the very word that the call left."""
     traits = int(permits.program.survey.traits[callee.index])
-    return bool(traits & Trait.SEES_RETURN or not traits & Trait.BALANCED)
+    return bool(
+        traits & Trait.SEES_RETURN or not traits & Trait.BALANCED or permits.is_walked[callee.index]
+    )
 
 
 def has_no_unwind_rows(permits: Permits, callee: Function) -> bool:
@@ -54,16 +56,16 @@ CALLEE_RULES = (
 )
 
 
-def find_free_register(permits: Permits, entry: int) -> int | None:
+def find_free_register(permits: Permits, callee: Function) -> int | None:
     """A register that the callee overwrites on every path before anything can read it.
 
     The ABI is no evidence for a direct call: compilers keep values in the registers that they know
     a callee to spare, and assembly passes what it likes.
     """
-    free, pending, seen = ANY_SCRATCH, [(entry, ANY_SCRATCH, 0)], set[tuple[int, int]]()
+    free, pending, seen = ANY_SCRATCH, [(callee.start, ANY_SCRATCH, 0)], set[tuple[int, int]]()
     while pending and free:
         start, waiting, depth = pending.pop()
-        for address, operation in _run_from(permits, start):
+        for address, operation in _run_from(permits, callee, start):
             if not (waiting := waiting & free) or (address, waiting) in seen:
                 break
             seen.add((address, waiting))
@@ -90,10 +92,15 @@ def find_free_register(permits: Permits, entry: int) -> int | None:
     return next((register for register in SCRATCH if free >> register & 1), None)
 
 
-def _run_from(permits: Permits, address: int) -> Iterator[tuple[int, Operation]]:
+def _run_from(permits: Permits, known: Function, address: int) -> Iterator[tuple[int, Operation]]:
+    while (row := known.positions.get(address)) is not None:
+        yield address, known.operation(row)
+        address += known.sizes[row]
+        if any(part.end == address for part in known.parts):
+            return
     region = permits.program.regions.at(address)
     while region and address < region.end:
-        code = permits.program.binary.read(address, min(64, region.end - address))
+        code = permits.program.binary.read(address, min(32, region.end - address))
         if not (instructions := split_instructions(code)):
             return
         for instruction in instructions:

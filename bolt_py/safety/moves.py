@@ -11,6 +11,7 @@ from bolt_py.ir.reasons import Doubt, Pin, Reason
 from bolt_py.lift.cfg import lift_functions
 from bolt_py.safety.permits import Permits
 
+MAX_MEMBERS_BEFORE = 64  # Bytes, where no symbol shows the structure.
 # The no-ops of -fpatchable-function-entry and -mnop-mcount, and XRay's jump over its own.
 PATCH_ROOM = re.compile(
     rb"(?:\xf3\x0f\x1e\xfa)?(?:\x90{5}|\x0f\x1f\x44\0[\0\x08]|\xeb\x09\x66\x0f\x1f)"
@@ -99,7 +100,7 @@ def table_escapes(permits: Permits, function: Function) -> Pin | None:
         if table.leak:
             return Pin(Reason.TABLE_ESCAPES, table.leak)
         own = {function.addresses[row] + function.sizes[row] - 1 for row in table.users}
-        for source, _ in references.between(table.address, table.end):
+        for source, _ in references.between(_enclosing_start(permits, function, table), table.end):
             if source not in own:
                 return Pin(Reason.TABLE_ESCAPES, source or table.address)
     return None
@@ -152,6 +153,26 @@ def _insides(permits: Permits, function: Function) -> list[tuple[int, int]]:
 
 def _is_number(permits: Permits, table: Table) -> bool:
     """One word that the function reads and never jumps to, and that no relocation fills."""
+    if len(table.targets) > 1 or table.jumps:
+        return False
     words = permits.program.pointers.words.between(table.targets[0], table.targets[0] + 1)
-    is_relocated = words.proven[words.place == table.address].any
-    return len(table.targets) == 1 and not table.jumps and not is_relocated()
+    return not words.proven[words.place == table.address].any()
+
+
+def _enclosing_start(permits: Permits, function: Function, table: Table) -> int:
+    """A table of addresses may be a member of a structure, and get out with that."""
+    if table.entry_size == 4:
+        return table.address
+    program, near = permits.program, table.address - MAX_MEMBERS_BEFORE
+    starts, ends = permits.variables
+    if (index := bisect_right(starts.data, table.address) - 1) >= 0 and table.address < ends[index]:
+        return int(starts[index])
+    if not program.binary.is_position_independent or len(starts):
+        return table.address
+    first = max([near, *(other.end for other in function.tables if other.end <= table.address)])
+    own = (
+        at
+        for source, at in program.labels.references.between(first, table.address)
+        if function.contains(source)
+    )
+    return min(own, default=table.address)

@@ -13,10 +13,10 @@ from bolt_py.errors import BadInputError
 from bolt_py.ir.reasons import Pin
 from bolt_py.lift.data_pointers import within
 from bolt_py.lift.program import Program
-from bolt_py.lift.stored_labels import Links, find_possible_labels
+from bolt_py.lift.stored_labels import Links
 from bolt_py.lift.survey import READ, TAKEN
 from bolt_py.lift.traits import Trait
-from bolt_py.safety import program_counters, ranges
+from bolt_py.safety import ranges, return_addresses, trap_handlers
 
 GNU_PROPERTY_NOTE, X86_FEATURES, SHADOW_STACK = 5, b"\x02\0\0\xc0\x04\0\0\0", 2
 
@@ -30,6 +30,8 @@ class Permits:
     exports: Ints  # Sorted, as are the next.
     landings: Ints  # Every address in code that anything refers to, or might.
     is_plain: Bools  # For each region, and last for none: surely instructions that nothing reads.
+    is_walked: Bools  # Likewise: a callee may reach its return address by frame pointers.
+    variables: tuple[Ints, Ints]  # The starts and ends of those that have symbols.
     proven_personalities: frozenset[int]  # They are used with a table of call sites.
     allocators: frozenset[int]
     has_skipping_pointer: bool  # An indirect call may return past what follows it.
@@ -37,7 +39,7 @@ class Permits:
 
 
 def find_permits(program: Program) -> Permits:
-    handlers = program_counters.find_trap_handlers(program)
+    handlers = trap_handlers.find_handlers(program)
     pins = _pin_ranges(program, handlers)
     symbols, taken = program.dynamic_symbols, _find_taken(program)
     far_pads, personalities = _read_lsda_heads(program)
@@ -46,26 +48,28 @@ def find_permits(program: Program) -> Permits:
         program,
         pins,
         taken,
-        _find_listed(program, bool(handlers.any())),
+        _find_listed(program, handlers),
         distinct(symbols.values[symbols.has_address]),
         _find_landings(program, far_pads),
         _find_plain_code(program, pins, taken),
+        return_addresses.find_walked_frames(program),
+        _find_variables(program),
         personalities,
         frozenset(int(symbols.values[i]) for i in exported if is_allocator(symbols.name(i))),
-        program_counters.has_pointer_to_return_changer(program),
+        return_addresses.has_pointer_to_return_changer(program),
         _has_shadow_stack(program),
     )
 
 
-def _pin_ranges(program: Program, handlers: Bools) -> dict[int, Pin]:
+def _pin_ranges(program: Program, handlers: trap_handlers.Handlers) -> dict[int, Pin]:
     regions, pins = program.regions, dict[int, Pin]()
     for start, end, pin in chain(
         ranges.relocated_code(program),
         ranges.embedded_code(program),
         ranges.bounded_sections(program),
         ranges.measured_code(program),
-        program_counters.callers_of_return_users(program),
-        program_counters.entries_that_handlers_take(program, handlers),
+        return_addresses.callers_of_return_users(program),
+        trap_handlers.entries_that_handlers_see(program, handlers),
     ):
         first = int(regions.ends.searchsorted(start, side="right"))
         for index in range(first, int(regions.starts.searchsorted(end))):
@@ -73,15 +77,23 @@ def _pin_ranges(program: Program, handlers: Bools) -> dict[int, Pin]:
     return pins
 
 
-def _find_listed(program: Program, has_trap_handler: bool) -> Links:
-    """Numbers read as labels by chance. The more a program can see of traps, the less is a number."""
-    labels, words = program.labels, program.pointers.words
-    found = [labels.listed]
-    if program_counters.may_handle_traps(program):
-        found.append(labels.distances)
-    if has_trap_handler:
-        found += [find_possible_labels(program.binary, labels.objects), Links(words.place, words.target)]
+def _find_listed(program: Program, handlers: trap_handlers.Handlers) -> Links:
+    """Numbers read as labels by chance. The more a program sees of traps, the less is a number."""
+    found = [program.labels.listed]
+    if trap_handlers.may_handle_traps(program):
+        found.append(program.labels.distances)
+    if handlers.reads_context.any():
+        found.append(trap_handlers.labels_that_handlers_see(program, handlers))
     return Links.of(*((each.source, each.target) for each in found))
+
+
+def _find_variables(program: Program) -> tuple[Ints, Ints]:
+    symbols = program.symbols
+    rows = np.flatnonzero(
+        symbols.has_address & ~symbols.is_function & (symbols.entries["size"] > 0)
+    )
+    rows = rows[np.argsort(symbols.values[rows])]
+    return symbols.values[rows], symbols.values[rows] + symbols.entries["size"][rows]
 
 
 def _find_taken(program: Program) -> Links:

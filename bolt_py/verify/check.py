@@ -69,8 +69,8 @@ def _check(subject: Subject, workers: Workers) -> Verified:
     in_code = Redirections.join([operands, read_code_patches(flow)])
     redirected = _check_patches(flow, evictions, in_code, pointers, workers)
     if subject.map.version > 1:  # Version 1 has neither.
-        check_evidence(flow, old, in_code)
-        check_inlining(flow, old)
+        check_evidence(flow, old, in_code, workers)
+        check_inlining(flow, old, workers)
     tables = read_tables(subject)
     frame = check_frames(subject, tables)
     check_unwinding(flow, frame, tables, workers)

@@ -13,6 +13,7 @@ from bolt_py.verify.old_instructions import OldInstructions
 from bolt_py.verify.return_addresses import check_callees
 from bolt_py.verify.subject import Subject
 from bolt_py.verify.values import Redirections
+from bolt_py.workers import Workers
 
 ALLOWED = {
     maps.ENTRY: [Evidence.UNENTERED],
@@ -23,7 +24,9 @@ ALLOWED = {
 }
 
 
-def check_evidence(flow: Flow, old: OldInstructions, in_code: Redirections) -> None:
+def check_evidence(
+    flow: Flow, old: OldInstructions, in_code: Redirections, workers: Workers
+) -> None:
     """`in_code` has the addresses that instructions now yield in place of old ones."""
     subject = flow.subject
     kinds, places, _ = subject.map.patches.T
@@ -48,7 +51,7 @@ def check_evidence(flow: Flow, old: OldInstructions, in_code: Redirections) -> N
     relocations = read_dynamic_relocations(subject.original)
     words = _word_places(subject, relocations)
     _check_vtables(subject, relocations, words)
-    check_labels(flow, old, words)
+    check_labels(flow, old, words, workers)
     check_callees(flow, old)
 
 

@@ -11,8 +11,8 @@ from functools import cache, partial
 import numpy as np
 
 from bolt_py.arch.x86 import listing as x86
-from bolt_py.arch.x86.operands import R11, RIP, RSP, Memory, Register
-from bolt_py.arrays import Ints, ints
+from bolt_py.arch.x86.operands import R11, RIP, RSP, Memory, Operand, Register
+from bolt_py.arrays import Ints, ints, joined
 from bolt_py.elf import address_map as maps
 from bolt_py.verify.flow import Flow, runs_on
 from bolt_py.verify.old_instructions import (
@@ -23,14 +23,16 @@ from bolt_py.verify.old_instructions import (
 )
 from bolt_py.verify.return_addresses import walk_stack
 from bolt_py.verify.subject import Subject
+from bolt_py.workers import Workers
 
+CALL_WEIGHT = 200  # As much work as so many bytes of code.
 DROP_WORD, NOP = bytes.fromhex("488d642408"), b"\x90"
 FEATURES, SHADOW_STACK = (0xC0000002).to_bytes(4, "little") + (4).to_bytes(4, "little"), 2
 MAX_STEPS, LOOK_AHEAD = 2000, 8
 GUARDED = Register(R11, 8)
 
 
-def check_inlining(flow: Flow, old: OldInstructions) -> None:
+def check_inlining(flow: Flow, old: OldInstructions, workers: Workers) -> None:
     subject, (kinds, _, olds) = flow.subject, flow.subject.map.pieces.T
     enters, starts = np.flatnonzero(kinds == maps.ENTER), subject.piece_starts
     if len(enters) and _is_marked_for_shadow_stack(subject):
@@ -38,8 +40,18 @@ def check_inlining(flow: Flow, old: OldInstructions) -> None:
             int(starts[enters[0]]), "a call is inlined in a file that is marked for shadow stacks"
         )
     is_free = cache(partial(_is_overwritten_first, old))
-    rows = ints([_read_call(flow, old, piece, is_free) for piece in enters.tolist()]).reshape(-1, 4)
-    callees, pushed, returns, ends = rows.T
+
+    def read(batch: list[int]) -> Ints:
+        return ints([n for piece in batch for n in _read_call(flow, old, piece, is_free)])
+
+    order = np.argsort(
+        np.append(olds, 0)[enters + 1], kind="stable"
+    )  # A callee's sites fall into one batch.
+    enters = enters[order]
+    found = workers.map(
+        "Checking inlined calls", read, enters.tolist(), [CALL_WEIGHT] * len(enters)
+    )
+    callees, pushed, returns, ends = joined(list(found)).reshape(-1, 4).T
     sites, own = starts[enters], subject.map.contexts[enters]
     flow.require(sites, ends, callees, "the inlined call", is_local=True)
     flow.require(sites, pushed, returns, "the return address", is_local=True)
@@ -63,7 +75,7 @@ def check_inlining(flow: Flow, old: OldInstructions) -> None:
     subject.require(
         (callee_of[inner] == callees) | (inner == 0), sites, "two callees share a context"
     )
-    _check_returns(flow, old, callee_of, return_of)
+    _check_returns(flow, old, callee_of, return_of, workers)
     _check_contexts(flow, table[:, 0])
     for piece in np.flatnonzero(kinds == maps.RESUME).tolist():
         if subject.read_piece(piece) != NOP:
@@ -111,7 +123,9 @@ def _read_guard(flow: Flow, old: OldInstructions, piece: int, call: Instruction)
         if kind == maps.GUARD and site == call.address
         else []
     )
-    shape, value, operand = [each.mnemonic for each in code], None, None
+    shape = [each.mnemonic for each in code]
+    value: Operand = None
+    operand: Operand = None
     if (
         shape == ["lea", "cmp", "jne"]
         and code[0].first == GUARDED == code[1].first
@@ -157,7 +171,9 @@ def _is_overwritten_first(old: OldInstructions, entry: int, register: int) -> bo
     return not pending
 
 
-def _check_returns(flow: Flow, old: OldInstructions, callee_of: Ints, return_of: Ints) -> None:
+def _check_returns(
+    flow: Flow, old: OldInstructions, callee_of: Ints, return_of: Ints, workers: Workers
+) -> None:
     subject, walk_of = flow.subject, cache(partial(walk_stack, old))
     pieces = np.flatnonzero(subject.map.pieces[:, 0] == maps.RETURN)
     starts, contexts = subject.piece_starts[pieces], subject.map.contexts[pieces]
@@ -168,12 +184,17 @@ def _check_returns(flow: Flow, old: OldInstructions, callee_of: Ints, return_of:
         starts, starts + len(DROP_WORD), return_of[contexts], "the inlined return", is_local=True
     )
     columns = (pieces, starts, subject.map.pieces[pieces, 2], callee_of[contexts])
-    for piece, start, site, callee in zip(*(column.tolist() for column in columns)):
-        if subject.read_piece(piece) != DROP_WORD or old.at(site).operation[:2] != ("ret", ()):
-            raise subject.error_at(start, "the instruction does not stand for a plain return")
-        walk = walk_of(callee)
-        if walk.touch or not walk.is_regular or walk.depths.get(site) != 0:
-            raise subject.error_at(start, "the inlined callee may return to another address")
+
+    def check(batch: list[list[int]]) -> None:
+        for piece, start, site, callee in batch:
+            if subject.read_piece(piece) != DROP_WORD or old.at(site).operation[:2] != ("ret", ()):
+                raise subject.error_at(start, "the instruction does not stand for a plain return")
+            walk = walk_of(callee)
+            if walk.touch or not walk.is_regular or walk.depths.get(site) != 0:
+                raise subject.error_at(start, "the inlined callee may return to another address")
+
+    returns = np.column_stack(columns)[np.argsort(columns[3], kind="stable")].tolist()
+    list(workers.map("Checking inlined returns", check, returns, [CALL_WEIGHT] * len(returns)))
     code, contexts = flow.code, flow.code.context
     rows = np.flatnonzero((contexts > 0) & (code.role != maps.JUMP) & (code.role != maps.PADDING))
     sound = subject.functions.locate(code.old[rows]) == subject.functions.locate(
@@ -196,8 +217,6 @@ def _check_contexts(flow: Flow, callers: Ints) -> None:
     own = np.where(code.role[rows] == maps.RETURN, callers[own], own)
     flow.subject.require((reached == 0) | (reached == own), listing.address[rows], problem)
     rows = np.flatnonzero(listing.is_branch)
-    reached, own = (
-        flow.context_at(listing.target[rows]),
-        code.context[rows] * (listing.kind[rows] != x86.CALL),
-    )
+    reached = flow.context_at(listing.target[rows])
+    own = np.where(listing.kind[rows] == x86.CALL, 0, code.context[rows])
     flow.subject.require((reached == 0) | (reached == own), listing.address[rows], problem)

@@ -19,7 +19,9 @@ from bolt_py.verify.references import scan_leas, scan_numbers
 from bolt_py.verify.subject import Subject, read_integers
 from bolt_py.verify.table_uses import Table, follow_table
 from bolt_py.verify.values import data_areas, relocation_targets
+from bolt_py.workers import Workers
 
+TABLE_WEIGHT = 2000  # As much work as so many bytes of code.
 MAX_RUN = 1 << 12  # Entries that are read to find a table's cases.
 
 
@@ -28,7 +30,7 @@ class _Labels:
         self.subject, self.old, self.word_places = flow.subject, old, words
         subject, original = flow.subject, flow.subject.original
         self.labels = old.copied[find(subject.functions.starts, old.copied) < 0]
-        self.entry_of = {part: entry for entry, part in subject.map.parts.tolist()}
+        self.entry_of: dict[int, int] = {part: entry for entry, part in subject.map.parts.tolist()}
         self.static = read_static_relocations(original, subject.functions.symbols)
         self.leas = scan_leas(original)
         self.places, self.targets, self.is_proven = self._read_words()
@@ -76,7 +78,7 @@ class _Labels:
         return here if is_number or (here.mnemonic == "lea" and here.from_rip == target) else None
 
 
-def check_labels(flow: Flow, old: OldInstructions, words: Ints) -> None:
+def check_labels(flow: Flow, old: OldInstructions, words: Ints, workers: Workers) -> None:
     """`words` has, for each patch, the address at which the program sees it."""
     found = _Labels(flow, old, words)
     _check_taken(found)
@@ -87,13 +89,17 @@ def check_labels(flow: Flow, old: OldInstructions, words: Ints) -> None:
     by_function = defaultdict(list)
     for table, (size, label) in tables.items():
         by_function[found.function_of(label)].append((table, size))
-    for function, own in by_function.items():
-        cases = cache(partial(_list_cases, found, own))
-        for table, size in own:
-            holds = partial(_is_in, found, function)
-            _check_table(
-                found, Table(table, size, holds, cases), tables[table][1], edited.get(table, (0, 0, 0))[2]
-            )
+
+    def check(functions: list[int]) -> None:
+        for function in functions:
+            own, holds = by_function[function], partial(_is_in, found, function)
+            cases = cache(partial(_list_cases, found, own))
+            for table, size in own:
+                length = edited[table][2] if table in edited else 0
+                _check_table(found, Table(table, size, length, holds, cases), tables[table][1])
+
+    weights = [TABLE_WEIGHT * len(own) for own in by_function.values()]
+    list(workers.map("Checking tables", check, [*by_function], weights))
 
 
 def _is_in(found: _Labels, function: int, address: int) -> bool:
@@ -227,7 +233,8 @@ def _list_cases(found: _Labels, tables: list[tuple[int, int]]) -> list[int]:
     return sorted({target for table, size in tables for target in _read_run(found, table, size)})
 
 
-def _check_table(found: _Labels, table: Table, label: int, length: int) -> None:
+def _check_table(found: _Labels, table: Table, label: int) -> None:
+    length = table.edited
     subject, bound, is_dispatched = found.subject, 0, False
     where, leak, foreign = f"the table at {table.address:#x}", 0, 0
     for mentions in (found.leas, found.numbers):
@@ -235,7 +242,7 @@ def _check_table(found: _Labels, table: Table, label: int, length: int) -> None:
             if not (user := found.user_of(field, table.address)):
                 continue
             if table.holds(field):
-                uses = follow_table(found.old, table, user, length)
+                uses = follow_table(found.old, table, user)
                 leak = leak or uses.leak or (0 if uses.is_dispatched else uses.stray)
                 bound, is_dispatched = max(bound, uses.bound), is_dispatched or uses.is_dispatched
             elif _is_function(subject, field):

@@ -18,10 +18,7 @@ class Instruction(NamedTuple):
     address: int
     end: int
     operation: Operation
-
-    @property
-    def mnemonic(self) -> str:
-        return self.operation.mnemonic
+    mnemonic: str
 
     @property
     def first(self) -> Operand:
@@ -52,7 +49,8 @@ class Instruction(NamedTuple):
 def read_instructions(code: bytes, address: int) -> list[Instruction]:
     found = []
     for raw in split_instructions(code):
-        found.append(Instruction(address, address + len(raw), read_operation(raw)))
+        operation = read_operation(raw)
+        found.append(Instruction(address, address + len(raw), operation, operation.mnemonic))
         address += len(raw)
     return found
 
@@ -74,7 +72,7 @@ class OldInstructions:
         if address not in self._known:
             read = self._subject.original.read
             code = read(address, 2 * LONGEST) or read(address, self.bounds(address)[1] - address)
-            self._known[address] = Instruction(address, address + 1, read_operation(b""))
+            self._known[address] = Instruction(address, address + 1, read_operation(b""), "")
             self._known.update((each.address, each) for each in read_instructions(code, address))
         return self._known[address]
 

@@ -10,7 +10,8 @@ from bolt_py.arch.x86.operands import Memory, Operand, Register
 from bolt_py.verify.old_instructions import ENDS_FLOW, Instruction, OldInstructions
 
 TABLE, ENTRY, LABEL = "table", "entry", "label"
-LOOK_BACK, LOOK_AHEAD = 16, 4
+LOOK_BACK = 16
+ANY_CASE = -1  # In place of an address.
 Place = Register | Memory
 
 
@@ -18,6 +19,7 @@ Place = Register | Memory
 class Table:
     address: int
     entry_size: int
+    edited: int  # So many entries need a bounds check.
     holds: Callable[[int], bool]  # Whether an address is in its function.
     cases: Callable[[], list[int]]  # Of all the function's tables.
 
@@ -37,7 +39,7 @@ class State(NamedTuple):
     is_sure: bool  # No call and no other table's jump lies on the way, so the path is a real one.
 
 
-def follow_table(old: OldInstructions, table: Table, user: Instruction, wanted_bound: int) -> Uses:
+def follow_table(old: OldInstructions, table: Table, user: Instruction) -> Uses:
     uses, pending, seen = Uses(), deque[State](), set[State]()
     if user.mnemonic in ("lea", "add") or isinstance(user.second, int):
         _put(uses, pending, user, TABLE, True)
@@ -45,9 +47,15 @@ def follow_table(old: OldInstructions, table: Table, user: Instruction, wanted_b
         uses.leak = user.address
     while pending and not uses.leak:
         state = pending.popleft()
-        is_settled = uses.is_dispatched and uses.bound >= wanted_bound and not state.is_sure
-        if state not in seen and table.holds(state.address) and not is_settled:
-            seen.add(state)
+        is_settled = uses.is_dispatched and uses.bound >= table.edited
+        if state in seen or (
+            is_settled and (not state.is_sure or (state.content, table.entry_size) == (TABLE, 4))
+        ):
+            continue
+        seen.add(state)
+        if state.address == ANY_CASE:
+            pending.extend(state._replace(address=address) for address in table.cases())
+        elif table.holds(state.address):
             _step(old, table, uses, pending, state)
     return uses
 
@@ -84,9 +92,8 @@ def _load(
         or memory.size != table.entry_size
     ):
         return False
-    uses.bound = max(
-        uses.bound, _checked_bound(old, here, memory) if memory.scale == table.entry_size else 0
-    )
+    if memory.scale == table.entry_size and uses.bound < table.edited:
+        uses.bound = max(uses.bound, _checked_bound(old, here, memory))
     uses.is_dispatched |= here.mnemonic == "jmp"
     if here.mnemonic != "jmp":
         _put(uses, pending, here, LABEL if table.entry_size == 8 else ENTRY, is_sure)
@@ -149,7 +156,7 @@ def _go_on(
     if here.mnemonic == "call":
         following = [here.end] * (number not in regs.RESULTS)
     elif here.mnemonic == "jmp" and here.target is None:
-        following = table.cases()
+        following = [ANY_CASE]
     else:
         onward = [here.end] * (here.mnemonic not in ENDS_FLOW) + [here.target or 0]
         pending.extend(state._replace(address=address) for address in onward if address)
@@ -161,7 +168,7 @@ def _checked_bound(old: OldInstructions, load: Instruction, memory: Memory) -> i
     """Run the instructions before the load forwards, noting what each place is known to be below."""
     run: list[Instruction] = []
     while len(run) < LOOK_BACK and (before := old.holding((run[-1] if run else load).address - 1)):
-        if before.mnemonic in ENDS_FLOW:
+        if before.mnemonic in (*ENDS_FLOW, "call"):
             break
         run.append(before)
     limits: dict[Operand, int] = {}

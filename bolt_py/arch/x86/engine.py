@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Iterator
 from functools import cache
+from itertools import accumulate, pairwise
 
 import capstone
 import numpy as np
@@ -84,4 +85,6 @@ def _decode(code: bytes, address: int, limit: int) -> bytes:
 
 def split_instructions(code: bytes) -> list[bytes]:
     """The whole instructions with which `code` starts."""
-    return [code[at : at + size] for at, size, _, _ in _engine().disasm_lite(code, 0)]
+    raw = _decode(code, 0, 0)
+    sizes = memoryview(raw).cast("H")[_INSN.size.offset // 2 :: RECORD.itemsize // 2]
+    return [code[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]

@@ -66,6 +66,7 @@ _ONLY_WRITES_FIRST = re.compile(
     r"|(lz|tz|pop)cnt|andn|bextr|bzhi|bls(i|r|msk)|pdep|pext|(sar|shl|shr|ror)x"
 )
 _ONLY_READS_FIRST = re.compile(r"cmp|test|push|bt|call|jmp|i?div|mul")
+_NEAR = {0xE8: Operation("call", (), _set(RSP), _set(RSP), 0), 0xE9: Operation("jmp", (), 0, 0, 0)}
 _WRITES_SECOND = ("xchg", "xadd", "mulx")
 # What is used without being named. Whatever is not listed and has no operands may use anything.
 _UNNAMED = [
@@ -90,6 +91,9 @@ _UNNAMED = [
 @lru_cache(maxsize=1 << 18)
 def read_operation(code: bytes) -> Operation:
     """`code` is one instruction. A displacement from %rip is given as it is encoded."""
+    if len(code) == 5 and code[0] in _NEAR:  # Each has other bytes, and Capstone is slow.
+        distance = int.from_bytes(code[1:], "little", signed=True)
+        return _NEAR[code[0]]._replace(operands=((5 + distance) % (1 << 64),))
     for _, _, words, text in disassemble(code, 0, 1):
         return _parse(words.rpartition(" ")[2], text)
     return Operation("", (), _ALL, _ALL, 0)
@@ -147,5 +151,7 @@ def _read_operand(text: str) -> Operand:
             indexer, scale = _REGISTERS[name].number, int(factor or 1)
         elif name in _REGISTERS:
             base = _REGISTERS[name].number
-    size = 0 if head.endswith(("fs:", "gs:")) else _SIZES.get(head.partition(" ")[0], 0)  # 0 matches no plain load.
+    size = (
+        0 if head.endswith(("fs:", "gs:")) else _SIZES.get(head.partition(" ")[0], 0)
+    )  # 0 matches no plain load.
     return Memory(base, indexer, scale, offset, size)

@@ -14,6 +14,13 @@ NO_OFFSET = -(1 << 40)
 
 _WRITES_RM = byte_set(0x01, 0x09, 0x11, 0x19, 0x21, 0x29, 0x31, 0x81, 0x83, 0x87, 0x89, 0xC7, 0xFF)
 _WRITES_REG = byte_set(0x03, 0x0B, 0x13, 0x1B, 0x23, 0x2B, 0x33, 0x87, 0x8B, LEA)
+_USES_STACK = byte_set(
+    range(0x50, 0x60), 0x68, 0x6A, 0x8F, 0x94, 0x9C, 0x9D, 0xBC, 0xC8, 0xC9, 0xE8, 0xFF
+)
+# ModRM bytes that may name %rsp or %rbp, as an operand or as a base.
+_NAMES_STACK = np.array(
+    [m & 7 == RSP or (m & 7 == RBP and m >= 0x40) or m >> 3 & 6 == RSP for m in range(256)]
+)
 
 
 class StackUse(NamedTuple):
@@ -27,10 +34,26 @@ class StackUse(NamedTuple):
     stack_offset: Ints  # From %rsp, of what it reads, writes or takes the address of.
     frame_offset: Ints  # The same from %rbp.
     stores: Bools  # It writes its operand.
+    copies_frame: Bools  # It makes a value of %rbp.
 
 
 def find_stack_use(data: bytes, offsets: Ints, code: Instructions) -> StackUse:
     """`offsets` says where each instruction lies in `data`."""
+    modrm = np.frombuffer(data, np.uint8).take(offsets + code.modrm, mode="clip")
+    is_operand = _NAMES_STACK[modrm] & (code.modrm > 0)
+    rows = np.flatnonzero(is_operand | _USES_STACK[code.opcode])
+    columns = []
+    for column in _find_use(data, offsets[rows], code[rows]):
+        columns.append(np.zeros(len(offsets), column.dtype))
+        columns[-1][rows] = column
+    use = StackUse(*columns)
+    is_other = np.ones(len(offsets), bool)
+    is_other[rows] = False
+    use.stack_offset[is_other] = use.frame_offset[is_other] = NO_OFFSET
+    return use
+
+
+def _find_use(data: bytes, offsets: Ints, code: Instructions) -> StackUse:
     byte, word = np.frombuffer(data, np.uint8), windows(data, "<i4")
     opcode, rex, at = code.opcode, code.rex, offsets + code.modrm
     modrm = np.where((code.modrm > 0) & (code.kind != NOP), byte.take(at, mode="clip"), 0xC0)
@@ -51,8 +74,8 @@ def find_stack_use(data: bytes, offsets: Ints, code: Instructions) -> StackUse:
     source = np.where(opcode == 0x89, code.register, operand)
     target = np.where(opcode == 0x89, operand, code.register)
     changes = (writes & (operand == RSP)) | (_WRITES_REG[opcode] & (code.register == RSP))
-    changes |= is_low & np.isin(opcode, (0x5C, 0x94, 0xBC, 0xC8))
-    pushes = (opcode & 0xF8 == 0x50) | np.isin(opcode, (0x68, 0x6A, 0x9C))
+    changes |= is_low & byte_set(0x5C, 0x94, 0xBC, 0xC8)[opcode]
+    pushes = (opcode & 0xF8 == 0x50) | byte_set(0x68, 0x6A, 0x9C)[opcode]
     pushes |= (opcode == 0xFF) & (extension == 6)
     pushes |= (opcode == 0xE8) & (code.target == code.address + code.size)
     pops = (opcode & 0xF8 == 0x58) | (opcode == 0x9D) | ((opcode == 0x8F) & (extension == 0))
@@ -78,4 +101,5 @@ def find_stack_use(data: bytes, offsets: Ints, code: Instructions) -> StackUse:
         ),
         frame_offset=np.where(on_frame & ~changes, number, NO_OFFSET),
         stores=writes & (mode != 3),
+        copies_frame=is_move & (source == RBP) & (target != RSP),
     )

@@ -5,6 +5,7 @@ import networkx as nx
 from bolt_py.arch.x86 import decode as x86
 from bolt_py.arch.x86.encode import JUMP_SIZE
 from bolt_py.ir.body import Body, connect, make_nodes
+from bolt_py.ir.function import Function
 from bolt_py.optimizer.setting import Setting
 
 LONG_RUNNING = 64  # Runs of a block for each call, from which its loop must not be left behind.
@@ -22,7 +23,7 @@ def add_unrun_blocks(body: Body, setting: Setting) -> None:
     near: set[int] = set()
     if len(present) < len(blocks):
         if is_whole or keeps_all or not options.split_eh or not options.split_all_cold:
-            reached = _reached(body, present)
+            reached = _reached(body.function)
             near = {
                 number
                 for number in reached
@@ -56,11 +57,12 @@ def has_only_calls_counted(body: Body, setting: Setting) -> bool:
     )
 
 
-def _reached(body: Body, present: set[int]) -> set[int]:
-    function, graph = body.function, body.function.graph()
-    graph.add_edges_from((ANYWHERE, number) for number in present)
-    graph.add_edges_from((ANYWHERE, function.block_at[pad]) for pad in function.landing_pads)
-    return nx.descendants(graph, ANYWHERE)
+def _reached(function: Function) -> set[int]:
+    """All but the padding that nothing runs into or jumps to."""
+    blocks = function.blocks
+    entered = {block.target for block in blocks} | {b.end for b in blocks if b.falls_through}
+    entered.update(*(jump.targets for jump in function.jumps.values()), function.landing_pads)
+    return {n for n, block in enumerate(blocks) if not block.is_padding or block.start in entered}
 
 
 def _before_long_loops(body: Body, present: set[int]) -> set[int]:

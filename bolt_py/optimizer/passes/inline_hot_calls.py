@@ -76,7 +76,8 @@ def _can_share_fde(*unwinds: Unwind | None) -> bool:
     if len(known) < len(unwinds) or len({each.personality for each in known} - {None}) > 1:
         return False
     return all(each.types.site_encoding == ULEB128 for each in known if each.sites) and (
-        all(each.personality for each in known) or all(each.sites for each in known if each.personality)
+        all(each.personality for each in known)
+        or all(each.sites for each in known if each.personality)
     )
 
 

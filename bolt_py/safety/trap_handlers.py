@@ -1,0 +1,147 @@
+"""What a signal handler may compare with the program counter of a trap."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from bolt_py.arch.x86.engine import split_instructions
+from bolt_py.arch.x86.operands import RDX, read_operation
+from bolt_py.arrays import Bools, Ints, distinct, find, find_range, ints, joined, spread, windows
+from bolt_py.elf.constants import PT_INTERP, SHF_WRITE
+from bolt_py.ir.reasons import Pin, Reason
+from bolt_py.lift.data_pointers import data_areas, within
+from bolt_py.lift.program import Program
+from bolt_py.lift.stored_labels import Links
+from bolt_py.lift.survey import TAKEN, References
+from bolt_py.lift.traits import Trait
+from bolt_py.safety.ranges import Range
+
+HANDLER_DEPTH = 2  # Calls from a handler to the code that looks the program counter up.
+INSTALLERS = ("sigaction", "__sigaction", "sigaction@PLT")
+READS_FAULT_ADDRESS = re.compile(
+    rb"[\x48\x4c][\x39\x3b\x81\x8b][\x46\x4e\x56\x5e\x66\x6e\x76\x7e]\x10"
+)
+PROLOGUE_BYTES, MAX_TABLE_BYTES, MAX_ANCHORS = 256, 1 << 16, 64
+
+
+@dataclass(frozen=True)
+class Handlers:
+    """For each region, and last for none."""
+
+    reads_context: Bools  # It is part of a handler that takes the program counter from its context.
+    reads_address: Bools  # It is a handler that reads `si_addr`, which some signals set to that.
+
+
+def may_handle_traps(program: Program) -> bool:
+    """Only a dynamic executable shows by its imports that it does not."""
+    imports = program.dynamic_symbols.strings
+    return not program.binary.segment(PT_INTERP) or b"sigaction\0" in imports
+
+
+def find_handlers(program: Program) -> Handlers:
+    regions, survey = program.regions, program.survey
+    calls = survey.relative[survey.relative.use < TAKEN]
+    callers, callees = regions.locate(calls.end - 1), regions.locate(calls.target)
+    reads_context, reads_address = np.zeros((2, len(regions.all) + 1), bool)
+    names_field = survey.has(Trait.NAMES_PC_FIELD)
+    for index in _find_installed(program, callers, callees).tolist():
+        region = regions.all[index]
+        head = program.binary.read(region.start, min(PROLOGUE_BYTES, region.end - region.start))
+        reads_address[index] = bool(READS_FAULT_ADDRESS.search(head))
+        if _takes_context(head):
+            reached = np.arange(len(reads_context)) == index
+            for _ in range(HANDLER_DEPTH):
+                reached[callees[reached[callers] & (callees >= 0)]] = True
+            reads_context |= reached & (reached & names_field).any()
+    return Handlers(reads_context, reads_address)
+
+
+def _find_installed(program: Program, callers: Ints, callees: Ints) -> Ints:
+    """The functions whose address is taken within one call of `sigaction`."""
+    regions, symbols, relocations = (
+        program.regions,
+        program.dynamic_symbols,
+        program.dynamic_relocations,
+    )
+    addresses = [regions.addresses[name] for name in INSTALLERS if name in regions.addresses]
+    if len(symbols.entries) <= 1 and not addresses:  # Static and stripped: it may be any.
+        held = find(regions.starts, distinct(program.taken_addresses, program.pointers.held))
+        return np.asarray(held[program.survey.has(Trait.NAMES_PC_FIELD)[held]])
+    imported = np.flatnonzero(~symbols.has_address).tolist()
+    numbers = [index for index in imported if symbols.name(index) == INSTALLERS[0]]
+    addresses += relocations.places[np.isin(relocations.symbols, numbers)].tolist()
+    rows = program.survey.relative
+    installing = regions.locate(rows.end[np.isin(rows.target, addresses)] - 1)
+    installing = installing[
+        [not regions.all[index].is_stub for index in installing.tolist()] or slice(0)
+    ]
+    is_near = np.zeros(len(regions.all) + 1, bool)
+    is_near[joined([installing, callers[np.isin(callees, installing)]])] = True
+    rows = _uses_by(program, is_near)
+    found = find(regions.starts, distinct(rows.target[rows.use == TAKEN]))
+    return np.asarray(found[found >= 0])
+
+
+def _takes_context(head: bytes) -> bool:
+    """Whether it uses its third argument, or passes it on, before it sets that register."""
+    for operation in map(read_operation, split_instructions(head)):
+        if operation.reads >> RDX & 1 or operation.mnemonic == "jmp":
+            return True
+        if operation.overwrites >> RDX & 1 or operation.mnemonic in ("call", "ret"):
+            break
+    return False
+
+
+def _uses_by(program: Program, chosen: Bools) -> References:
+    """The addresses that the chosen regions take or read."""
+    both = (rows[rows.use >= TAKEN] for rows in (program.survey.relative, program.survey.absolute))
+    return References.join([rows[chosen[program.regions.locate(rows.end - 1)]] for rows in both])
+
+
+def _objects_of(program: Program, handlers: Handlers) -> tuple[Ints, Ints]:
+    """The start and the end of each thing in data that such a handler refers to."""
+    objects, used = program.labels.objects, _uses_by(program, handlers.reads_context).target
+    following = distinct(
+        np.searchsorted(objects, used[within(data_areas(program.binary), used)], "right")
+    )
+    starts = objects[following - 1]
+    return starts, np.minimum(objects[following], starts + MAX_TABLE_BYTES)
+
+
+def entries_that_handlers_see(program: Program, handlers: Handlers) -> Iterator[Range]:
+    """A function's own address is a label too, if a handler takes it or may find it in memory."""
+    if not (handlers.reads_context | handlers.reads_address).any():
+        return
+    regions, words, survey = program.regions, program.pointers.words, program.survey
+    read = _uses_by(program, handlers.reads_context)
+    variables = read.target[regions.locate(read.target) < 0]
+    constants = [a for a in program.binary.areas if not a.flags & SHF_WRITE or ".got" in a.name]
+    tellers = handlers.reads_context | handlers.reads_address  # Also whatever shares a variable.
+    is_stored = np.isin(survey.relative.target, variables[~within(constants, variables)])
+    tellers[regions.locate(survey.relative.end[is_stored] - 1)] = True
+    rows = _uses_by(program, tellers)
+    listed = words.target[find_range(*_objects_of(program, handlers), words.place) >= 0]
+    seen = distinct(rows.target[rows.use == TAKEN], listed)
+    for entry in seen[find(regions.starts, seen) >= 0].tolist():
+        yield entry, entry + 1, Pin(Reason.SEEN_BY_HANDLER, entry)
+
+
+def labels_that_handlers_see(program: Program, handlers: Handlers) -> Links:
+    """Every reading of every word that such a handler refers to, and all whole addresses anywhere."""
+    binary, words = program.binary, program.pointers.words
+    starts, ends = _objects_of(program, handlers)
+    places = spread(starts, np.maximum(0, ends - starts - 3))
+    values = windows(binary.data, "<i4")[binary.offsets_of(places, 4)].astype(np.int64)
+    pairs = [(words.place, words.target)] + [(places, values)] * (
+        not binary.is_position_independent
+    )
+    places, values = (column[(places % 4 == 0) & (values != 0)] for column in (places, values))
+    rows = _uses_by(program, handlers.reads_context)
+    anchors = distinct(rows.target[rows.use == TAKEN], ints([binary.loads[0].address]))[
+        :MAX_ANCHORS
+    ]
+    links = Links.of(*pairs, (places, places + values), *((places, a + values) for a in anchors))
+    is_code = within(binary.code_areas, links.target)
+    return Links(links.source[is_code], links.target[is_code])

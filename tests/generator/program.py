@@ -43,7 +43,7 @@ int main(int argc, char **argv) {{
 {calls}
     }}
     for (int i = 0; i < 8; i++) sum = sum * 31 + cells[i];
-    printf("%lx\\n", sum);
+    printf("%lu %lx\\n", rare, sum);
     return 0;
 }}
 """

@@ -105,7 +105,7 @@ def test_an_optimized_file_gives_the_profiles_of_its_original(case, softlbr):
     for flags in (CONTEXTS, [FOR_CLANG]):
         expected = convert(case.app, case.data, *flags, name="expected")
         found = convert(optimized.path, data, *flags, name="found")
-        assert overlap(expected, found)[0] >= 70  # The samples differ.
+        assert overlap(expected, found)[0] >= 85  # The samples differ.
         assert convert(case.app, data, *flags).read_text() == found.read_text()
     text = convert(optimized.path, data, *CONTEXTS).read_text()
     assert headings(text, 5) <= headings(case.profile.read_text())

@@ -118,7 +118,7 @@ def test_code_without_counters_is_never_hidden(way):
         assert json.loads(Path("stats").read_text())["uncounted_time"] > 0.9
         assert "no gain: the time is in code that could not be counted" in said.stdout
     else:
-        call("merge-fdata", train(app).rename("counters"), "-o=fdata")
+        call("merge-fdata", train(app.absolute()).rename("counters"), "-o=fdata")
         said = call("bolt", app, "-o=out", "-data", way)
     assert (
         re.search(r"not counted +9\d\.\d% of the code", said.stdout) and "100.0%" not in said.stdout

@@ -57,7 +57,7 @@ def train_and_optimize(
         if usage.ending.status:
             raise training_failure(str(usage.ending), launch.warnings)
         if not profile.stat().st_size:
-            was_loaded = str(binary.resolve()) in usage.samples
+            was_loaded = str(binary.resolve()) in usage.samples and not launch.warnings
             what = f"never ran {'any code that can be counted in ' * was_loaded}{binary}"
             unknown = describe_unknown_code(read_binary(binary))
             raise training_failure(what, [*filter(None, [unknown]), *launch.warnings])

@@ -27,7 +27,9 @@ def describe_coverage(result: OptimizeResult) -> str:
         return f"{result.coverage:.1%} of the profile"
     if result.uncounted_time is None:
         return "an unknown share of the work"
-    return f"about {percent(result.coverage * (1 - result.uncounted_time))} of the file's work"
+    return (
+        f"{percent(result.coverage * (1 - result.uncounted_time))} of the file's work, by estimate"
+    )
 
 
 def describe_uncounted(result: OptimizeResult) -> str:

@@ -299,11 +299,12 @@ def test_wrong_kind_of_file(samples, refused, tmp_path, message):
         path.write_bytes(data)
     refused(path, "-instrument", saying=saying)
     refused(path, "-data", samples.fdata, saying=saying)
-    refused(path, "-p", samples.fdata, saying=saying, command=perf2bolt)
+    if message != "already optimized":  # Recordings of an optimized file are converted.
+        refused(path, "-p", samples.fdata, saying=saying, command=perf2bolt)
 
 
 def test_a_directory_as_input(samples, refused):
-    refused(samples.directory, "-instrument", saying="Is a directory")
+    refused(samples.directory, "-instrument", saying="-instrument takes one file")
     refused(samples.program, "-data", samples.directory, saying="directory")
 
 

@@ -54,9 +54,12 @@ OWN_HEADER = (
     HOT
     + """
 #include <elf.h>
+#include <execinfo.h>
 extern const Elf64_Ehdr __ehdr_start;
 __attribute__((noipa)) int covered(void) {
-    unsigned long pc = (unsigned long)__builtin_return_address(0), bias = 0, found = 0;
+    void *frame;
+    backtrace(&frame, 1);
+    unsigned long pc = (unsigned long)frame, bias = 0, found = 0;
     const Elf64_Phdr *first = (const void *)((const char *)&__ehdr_start + __ehdr_start.e_phoff);
     for (const Elf64_Phdr *at = first; at < first + __ehdr_start.e_phnum; at++) {
         if (at->p_type == PT_LOAD && !at->p_offset) bias = (long)&__ehdr_start - at->p_vaddr;
@@ -79,6 +82,7 @@ def test_the_program_finds_its_headers_through_its_elf_header(tmp_path, kind):
         program.write_bytes(without_sections(data))
     optimized = optimize_and_run(program)
     assert run(optimized.path).stdout.endswith(" 1\n")
+    assert optimized.result.coverage == pytest.approx(1, abs=0.01)
     if kind == "static":
         assert_survives_strip(optimized)
     else:

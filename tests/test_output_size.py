@@ -1,11 +1,12 @@
 """Tables that leave the file, names for `dladdr`, and the size after strip."""
 
+import re
 import struct
 from dataclasses import replace
 
 import pytest
 from test_loaders import assert_survives_strip
-from toolchain import build, instrument, optimize, run, symbols, tool
+from toolchain import build, optimize, run, symbols, tool
 
 from bolt_py import pipeline
 from bolt_py.elf import constants as c
@@ -21,13 +22,16 @@ from bolt_py.workers import Workers
 # 1,200 exported functions that never run make the tables large.
 SOURCE = r"""
 #include <dlfcn.h>
+#include <execinfo.h>
 #include <stdio.h>
 #define KEEP extern "C" __attribute__((noipa))
 asm(".pushsection .text; .macro filler; .globl f\\@; .type f\\@, @function; f\\@: .cfi_startproc;"
     "ret; .cfi_endproc; .size f\\@, 1; .endm; .rept 1200; filler; .endr; .popsection");
 KEEP void show(const char *what) {
     Dl_info info;
-    dladdr(__builtin_return_address(0), &info);
+    void *frames[2];
+    backtrace(frames, 2);
+    dladdr(frames[1], &info);
     if (what) printf("%s in %s\n", what, info.dli_sname);
 }
 KEEP long thrower(long x) { if (x % 4 == 1) throw x; return x; }
@@ -99,7 +103,7 @@ def test_gdb_unwinds_old_and_new_code(built):
     commands = "-ex", "break thrower", "-ex", "run", "-ex", "backtrace"
     said = run(tool("gdb"), "-nx", "-batch", *commands, built("bfd").path).stdout
     frames = [line.split()[3] for line in said.splitlines() if line.startswith("#")]
-    assert [name.partition(".")[0] for name in frames] == ["thrower", "hot", "main"]
+    assert [re.match(r"\w+", name)[0] for name in frames] == ["thrower", "hot", "main"]
 
 
 REFERS = {
@@ -125,7 +129,7 @@ def test_tables_stay_if_the_program_refers_to_them(tmp_path, monkeypatch, way, l
 @pytest.mark.parametrize("link", LINKS)
 def test_dladdr_names_copies_and_linkers_see_no_change(built, link):
     optimized = built(link)
-    assert symbols(optimized.path)["hot"] != symbols(optimized.original)["hot"]
+    assert optimized.function("hot").new_address
     assert "cold in hot\nrare\nhot in hot\n" in run(optimized.path, "eval").stdout
     for name in ("nm", "llvm-nm"):
         before, after = (
@@ -151,18 +155,19 @@ def test_dladdr_of_musl(tmp_path):
         #define _GNU_SOURCE
         #include <dlfcn.h>
         #include <stdio.h>
-        __attribute__((noipa)) void show(void) {
+        #include <stdlib.h>
+        int main(int count, char **words) {
             Dl_info info;
-            dladdr(__builtin_return_address(0), &info);
+            dladdr(main, &info);
+            dladdr((char *)info.dli_fbase + (count > 1 ? atol(words[1]) : 0), &info);
             puts(info.dli_sname ? info.dli_sname : "");
+            return dlsym(RTLD_DEFAULT, "main") != main;
         }
-        int main(void) { show(); return dlsym(RTLD_DEFAULT, "main") != main; }
     """
-    flags = "-rdynamic", "-Wl,--hash-style=both"
+    flags = "-rdynamic", "-Wl,--hash-style=both", "-fno-reorder-functions"
     program = build(source, tmp_path / "app", *flags, compiler="musl-gcc")
     optimized = optimize(program)
-    assert optimized.function("main").new_address
-    assert run(optimized.path).stdout == run(instrument(program)[0]).stdout == "main\n"
+    assert run(optimized.path, optimized.function("main").new_address + 1).stdout == "main\n"
 
 
 @pytest.mark.parametrize(

@@ -21,12 +21,13 @@ SPAN = 1 << 40  # More than any depth.
 
 
 class StackFacts(NamedTuple):
-    """For each function, but the last."""
+    """For each function, but the last two."""
 
     sees_return: Bools  # It reads, writes or takes the address of its return address.
     changes_return: Bools  # It stores something there.
     walks_frames: Bools  # It reads its caller's frame pointer.
     is_balanced: Bools  # All ways to an instruction agree on the depth, which is 0 at each return.
+    touches: Bools  # For each instruction: it is what sees the return address.
     at_top: Bools  # For each instruction: nothing lies above the return address.
 
 
@@ -62,6 +63,7 @@ def follow_stack(
         anywhere(sees & use.stores) | jumps_back,
         anywhere(is_framed & (use.frame_offset == 0)),
         ~anywhere(odd),
+        sees,
         depth == 0,
     )
 
@@ -102,6 +104,7 @@ def _find_depths(
     depth: Ints = (start[parent] + distance)[run] + local
     is_orphan = ((source < 0) & ~is_root)[parent][run]
     usual = _usual_depths(code, owner, depth * ~is_orphan, len(first_depths))
+    usual = np.select([first_depths < 0, first_depths > 0], [UNKNOWN, first_depths], usual)
     return np.asarray(depth + is_orphan * usual[owner])
 
 

@@ -65,6 +65,7 @@ class Survey:
     guesses: Ints
     traits: Ints  # For each region.
     tail_calls: Ints  # The ends of the jumps that leave nothing above the return address. Sorted.
+    return_uses: Ints  # The instructions that touch their function's return address. Sorted.
     flag_passers: Ints  # Entries of functions that take or return a value in the flags. Sorted.
     starts: Bytes  # A bit for each byte from `origin` on: whether an instruction starts there.
     origin: int
@@ -88,6 +89,7 @@ class _Swept(NamedTuple):
     absolute: References
     traits: Ints
     tail_calls: Ints
+    return_uses: Ints
     flag_passers: Ints
     first_byte: int  # Of `starts`, in the whole survey's.
     starts: Bytes
@@ -109,6 +111,7 @@ def survey_code(binary: Binary, frame: EhFrame, regions: Regions, workers: Worke
         distinct(guesses, _guess_from_got(binary)),
         traits,
         joined([part.tail_calls for part in found]),
+        joined([part.return_uses for part in found]),
         distinct(*(part.flag_passers for part in found)),
         starts,
         origin,
@@ -158,12 +161,14 @@ def _sweep(binary: Binary, frame: EhFrame, regions: Regions, batch: list[int]) -
 
     fdes = (regions.all[index].fde for index in batch)
     depths = ints([first_depth(frame, fde) if fde else 0 for fde in fdes])
-    traits, tail_calls = find_traits(binary, code, owner, aims, (starts, ends, depths), unsound)
+    traits, tail_calls, touches = find_traits(
+        binary, code, owner, aims, (starts, ends, depths), unsound
+    )
     bits = code.address - regions.all[0].start
     first_byte = int(starts[0] - regions.all[0].start) // 8
     marked = np.bincount((bits >> 3) - first_byte, 1 << (bits & 7)).astype(np.uint8)
     passers = _find_flag_passers(code, ints(firsts))
-    return _Swept(relative, absolute, traits, tail_calls, passers, first_byte, marked)
+    return _Swept(relative, absolute, traits, tail_calls, touches, passers, first_byte, marked)
 
 
 def _may_hold_address(code: x86.Instructions) -> Bools:

@@ -31,8 +31,8 @@ def find_traits(
     aims: Ints,
     regions: tuple[Ints, Ints, Ints],
     unsound: Bools,
-) -> tuple[Ints, Ints]:
-    """Each region's traits, and the ends of the jumps that are tail calls.
+) -> tuple[Ints, Ints, Ints]:
+    """Each region's traits, the ends of the tail calls, and what touches a return address.
 
     `owner` numbers each instruction's region; `aims` has the row that it branches to, or -1.
     `regions` has their starts, their ends, and the stack's depth at their starts.
@@ -59,7 +59,11 @@ def find_traits(
         > 0,
     }
     traits: Ints = np.sum([int(trait) * has for trait, has in marks.items()], axis=0)
-    return traits, end[is_jump & ~inside & stack.at_top]
+    return (
+        traits,
+        end[is_jump & ~inside & stack.at_top],
+        code.address[stack.touches & ~unsound[owner]],
+    )
 
 
 def _names_pc_field(binary: Binary, code: x86.Instructions) -> Ints:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from bolt_py.elf.stripping import stripped_size
 from bolt_py.emit.file_plan import fixed_growth
 from bolt_py.errors import UnsupportedError
@@ -13,10 +15,11 @@ from bolt_py.profile.counts import Records
 
 MAX_GROWTH = 0.15  # Of the stripped file, unless the user sets a bound.
 FREE_GROWTH = 1 << 19  # Below this, size is no reason to leave anything.
-WHOLE_BYTES = 1 << 20  # The densest functions, up to this size in all, are copied whole.
+WHOLE_BYTES = 1 << 18  # The densest functions get their unrun blocks too, up to so many bytes.
 WHOLE_SHARE = 0.04  # Of the room, it goes to them even where it is short.
 NEGLIGIBLE_SHARE = 1e-3  # Beyond those, the thinnest up to this share of counts are not lifted.
-BYTES_PER_RECORD = 14  # What the code of one counted edge comes to, with its share of the tables.
+BYTES_PER_RECORD = 12  # What the code of one counted edge comes to, with its share of the tables.
+BYTES_PER_FUNCTION = 60
 SURPLUS = 1.15  # So much more than fits is copied, since the estimate is rough.
 STRANDED_BLOCKS = 8  # A block that stays behind takes about so many with it.
 
@@ -35,33 +38,56 @@ class Allotment:
 def allot_room(
     program: Program, records: Records, inlining: InliningPlan, policy: Policy
 ) -> Allotment:
-    size, bound = stripped_size(program.binary), policy.options.max_growth
-    fixed = fixed_growth(program)
+    size, bound, fixed = (
+        stripped_size(program.binary),
+        policy.options.max_growth,
+        fixed_growth(program),
+    )
     limit = int(
         max(FREE_GROWTH + fixed, MAX_GROWTH * size) if bound is None else size * bound / 100
     )
+    room, is_strict = limit - fixed, bound is not None
     traffic = {i: count * inlining.shares.get(i, 1) for i, count in records.traffic.items()}
     sizes = {index: program.size_of(index) for index in traffic}
-    order = sorted(sizes, key=lambda index: -traffic[index] / sizes[index])
     if not policy.trusts_zero:  # Samples prove nothing cold, so each function is copied whole.
-        return Allotment(size, limit, bound is not None, limit - fixed, order, set(order))
-    room = limit - fixed
-    costs = {
-        i: BYTES_PER_RECORD * (end - first) + inlining.added.get(i, 0)
-        for i, (first, end) in records.spans.items()
-    }
-    whole, spare = set(), min(WHOLE_BYTES, max(WHOLE_SHARE * room, room - sum(costs.values())))
-    for index in order:
+        order = sorted(sizes, key=lambda index: -traffic[index] / sizes[index])
+        return Allotment(size, limit, is_strict, room, order, set(order))
+    least = _find_least_count(records, inlining, room)
+    costs = _estimate_costs(records, inlining, sizes, least)
+    order = sorted(sizes, key=lambda index: -traffic[index] / costs[index])
+    spare = min(WHOLE_BYTES, max(WHOLE_SHARE * room, room - sum(costs.values())))
+    whole = set()
+    for index in sorted(sizes, key=lambda index: -traffic[index] / sizes[index]):
         if spare <= 0:
             break
         whole.add(index)
-        spare -= max(0, sizes[index] - costs[index])
+        spare -= max(sizes[index] / 2, sizes[index] - costs[index])
     allowance, total = NEGLIGIBLE_SHARE * sum(traffic.values()), sum(costs.values())
-    while len(order) > max(1, len(whole)) and (
-        (allowance := allowance - traffic[order[-1]]) >= 0 or total > SURPLUS * room
+    while len(order) > 1 and (
+        total > SURPLUS * room
+        or (order[-1] not in whole and (allowance := allowance - traffic[order[-1]]) >= 0)
     ):
         total -= costs[order.pop()]
-    return Allotment(size, limit, bound is not None, room, order, whole)
+    return Allotment(size, limit, is_strict, room, order, whole, least)
+
+
+def _find_least_count(records: Records, inlining: InliningPlan, room: int) -> float:
+    """The last edge that fits ran so often. A block below that by its share of the loss stays."""
+    fitting = max(0, room - sum(inlining.added.values())) // BYTES_PER_RECORD
+    counts = np.sort(records.rows[:, 2])[::-1]
+    return float(counts[fitting]) / STRANDED_BLOCKS if fitting < len(counts) else 0
+
+
+def _estimate_costs(
+    records: Records, inlining: InliningPlan, sizes: dict[int, int], least: float
+) -> dict[int, int]:
+    kept = np.append(0, np.cumsum(records.rows[:, 2] >= least)).tolist()
+    return {
+        index: BYTES_PER_FUNCTION
+        + min(BYTES_PER_RECORD * (kept[end] - kept[first]), 3 * sizes[index] // 2)
+        + inlining.added.get(index, 0)
+        for index, (first, end) in records.spans.items()
+    }
 
 
 def find_excess(allotment: Allotment, costs: Mapping[int, int], over: int) -> list[int]:

@@ -5,14 +5,21 @@ from collections.abc import Iterator
 from bolt_py.arch.x86 import decode as x86
 from bolt_py.arch.x86 import flags
 from bolt_py.arch.x86.engine import split_instructions
-from bolt_py.arch.x86.operands import R11, SCRATCH, Memory, Operation, Register, read_operation
+from bolt_py.arch.x86.operands import (
+    ANY_SCRATCH,
+    R11,
+    SCRATCH,
+    Memory,
+    Operation,
+    Register,
+    read_operation,
+)
 from bolt_py.ir.function import Function
 from bolt_py.lift.traits import Trait
 from bolt_py.safety.permits import Permits
 
 MAX_STEPS = 200  # Instructions that a search for a free register looks at.
 MAX_CALL_DEPTH = 2
-ANY_SCRATCH = sum(1 << register for register in SCRATCH)
 
 
 def may_be_inlined(permits: Permits, callee: Function) -> bool:

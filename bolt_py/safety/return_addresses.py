@@ -1,40 +1,114 @@
 """Code whose place the program learns, or changes, through a return address."""
 
 from collections.abc import Iterator
+from enum import IntEnum
 
 import numpy as np
 
-from bolt_py.arrays import Bools, Ints, find, joined
+from bolt_py.arch.x86.decode import TRAPS
+from bolt_py.arch.x86.engine import split_instructions
+from bolt_py.arch.x86.operands import (
+    ANY_SCRATCH,
+    RAX,
+    RBP,
+    RSP,
+    Memory,
+    Operand,
+    Register,
+    read_operation,
+)
+from bolt_py.arrays import Bools, Ints, distinct, find, joined
 from bolt_py.ir.reasons import Pin, Reason
 from bolt_py.lift.program import Program
 from bolt_py.lift.survey import CALLED, TAKEN
 from bolt_py.lift.traits import Trait
 from bolt_py.safety.ranges import Range
 
+MAX_STEPS = 500  # Instructions along which a return address is followed.
 WALKER_DEPTH = 2  # Calls from a function to one that may replace its return address.
 
 
-def find_return_users(program: Program) -> Ints:
-    """The entries from which a callee comes to touch its return address. Sorted."""
-    regions, survey = program.regions, program.survey
-    rows = survey.relative[find(survey.tail_calls, survey.relative.end) >= 0]
-    targets = regions.locate(rows.target)
-    sees, sources = survey.has(Trait.SEES_RETURN), program.owners_of(rows.end - 1)
-    sees[program.parents[sees[:-1]]] = True
-    for index in np.flatnonzero(sees).tolist():
-        if stub := regions.addresses.get(f"{regions.all[index].name}@PLT"):
-            sees[regions.index_at(stub)] = True
-    while len(added := sources[sees[targets] & ~sees[sources]]):
-        sees[added] = True
-    return np.asarray(regions.starts[sees[:-1]])
+class Use(IntEnum):
+    """What becomes of a return address, from the most harmless on."""
+
+    NONE = 0
+    RECORDED = 1  # It is stored or passed on, as for a log.
+    RETURNED = 2
+    USED = 3  # It is changed, read through, compared or computed with.
 
 
 def callers_of_return_users(program: Program) -> Iterator[Range]:
-    """Such a callee may read what follows the call, return past it, or look the address up."""
-    rows = program.survey.relative
-    users = find_return_users(program)
-    for end in rows.end[(rows.use == CALLED) & (find(users, rows.target) >= 0)].tolist():
-        yield end - 1, end, Pin(Reason.RETURN_ADDRESS_USED, end)
+    """Such a callee may read what follows the call, return past it, or look the address up.
+
+    One that only records it leaves its callers free. One that returns it does so if they only
+    record it, and the program does not hold their own address, to compare it with.
+    """
+    regions, rows = program.regions, program.survey.relative
+    rows = rows[rows.use == CALLED]
+    uses = _find_uses(program)[regions.locate(rows.target)]
+    held = distinct(program.taken_addresses, program.pointers.words.target)
+    is_held = find(held, regions.starts[program.owners_of(rows.end - 1)]) >= 0
+    for end, use, is_known in zip(*(c[uses > 0].tolist() for c in (rows.end, uses, is_held))):
+        if use == Use.RETURNED:
+            use = Use.USED if is_known else _follow(program, end, Register(RAX, 8))
+        if use != Use.RECORDED:
+            yield end - 1, end, Pin(Reason.RETURN_ADDRESS_USED, end)
+
+
+def _find_uses(program: Program) -> Ints:
+    """For each region, by itself or by way of tail calls."""
+    regions, survey = program.regions, program.survey
+    uses = np.zeros(len(regions.all) + 1, np.int64)
+    for site, owner in zip(
+        survey.return_uses.tolist(), program.owners_of(survey.return_uses).tolist()
+    ):
+        if uses[owner] < Use.USED:
+            (raw, *_) = split_instructions(program.binary.read(site, 15)) or [b""]
+            mnemonic, operands, *_ = read_operation(raw)
+            is_load = (
+                mnemonic == "mov" and isinstance(operands[1], Memory) and operands[1].size == 8
+            )
+            found = _follow(program, site + len(raw), operands[0]) if is_load else Use.USED
+            uses[owner] = max(uses[owner], found)
+    for index in np.flatnonzero(uses).tolist():
+        if stub := regions.addresses.get(f"{regions.all[index].name}@PLT"):
+            uses[regions.index_at(stub)] = uses[index]
+    rows = survey.relative[find(survey.tail_calls, survey.relative.end) >= 0]
+    sources, targets = program.owners_of(rows.end - 1), regions.locate(rows.target)
+    while (grows := uses[targets] > uses[sources]).any():
+        np.maximum.at(uses, sources[grows], uses[targets[grows]])
+    return uses
+
+
+def _follow(program: Program, start: int, holder: Operand) -> Use:
+    """What the code from `start` on does with the value in a register or a stack slot."""
+    pending, seen, found = [(start, holder)], set(), Use.RECORDED
+    while pending:
+        address, holder = state = pending.pop()
+        if state in seen:
+            continue
+        seen.add(state)
+        (raw, *_) = split_instructions(program.binary.read(address, 15)) or [b""]
+        mnemonic, operands, reads, writes, _ = read_operation(raw)
+        target, source, *_ = (*operands, None, None)
+        bit = 1 << holder.number if isinstance(holder, Register) else 0
+        if mnemonic == "mov" and source == holder:
+            if isinstance(target, Register) or (
+                isinstance(target, Memory) and target.base in (RSP, RBP)
+            ):
+                pending.append((address + len(raw), target))
+        elif len(seen) > MAX_STEPS or reads & bit or (holder in operands and mnemonic != "mov"):
+            return Use.USED
+        if mnemonic == "ret" and bit == 1 << RAX:
+            found = Use.RETURNED
+        if mnemonic.startswith("j") and isinstance(target, int):
+            following = (address + target) % (1 << 64)
+            if program.regions.at(following) is program.regions.at(address):
+                pending.append((following, holder))
+        is_lost = writes & bit or target == holder or (mnemonic == "call" and bit & ANY_SCRATCH)
+        if not is_lost and mnemonic not in ("ret", "jmp", *TRAPS):
+            pending.append((address + len(raw), holder))
+    return found
 
 
 def has_pointer_to_return_changer(program: Program) -> bool:

@@ -80,7 +80,9 @@ def _find_installed(program: Program, callers: Ints, callees: Ints) -> Ints:
     is_near = np.zeros(len(regions.all) + 1, bool)
     is_near[joined([installing, callers[np.isin(callees, installing)]])] = True
     rows = _uses_by(program, is_near)
-    found = find(regions.starts, distinct(rows.target[rows.use == TAKEN]))
+    words = program.pointers.words  # The handler is the first member of a `struct sigaction`.
+    stored = words.target[np.isin(words.place, rows.target)]
+    found = find(regions.starts, distinct(rows.target[rows.use == TAKEN], stored))
     return np.asarray(found[found >= 0])
 
 

@@ -25,6 +25,7 @@ OFFSETS = re.compile(bytes([DEF_CFA_OFFSET]) + rb"([\x80-\xff]?[\0-\x7f])")
 class StackWalk:
     depths: dict[int, int | None] = field(default_factory=dict)  # None: not known.
     touch: int = 0  # An instruction that touches the return address.
+    use: int = 0  # One that changes it, or loads it for more than a record.
     is_regular: bool = True  # Paths agree on each depth, and the stack is never switched.
     tail_calls: set[int] = field(default_factory=set)
 
@@ -45,6 +46,7 @@ def walk_stack(old: OldInstructions, entry: int) -> StackWalk:
             )
             if _touches(here, depth, has_frame):
                 walk.touch = address
+                walk.use = walk.use or address * _is_more_than_read(old, here)
             if here.operation.writes >> RSP & 1 and here.mnemonic not in ("call", "ret"):
                 depth = _depth_after(here, depth, has_frame, walk)
             if here.mnemonic == "call":
@@ -58,7 +60,7 @@ def walk_stack(old: OldInstructions, entry: int) -> StackWalk:
                 break
             address = here.end
         else:
-            walk.is_regular &= is_return or walk.depths.get(address, depth) == depth
+            walk.is_regular &= is_return or has_frame or walk.depths.get(address, depth) == depth
     return walk
 
 
@@ -83,6 +85,24 @@ def _touches(here: Instruction, depth: int | None, has_frame: bool) -> bool:
             if (operand.base, operand.offset) in ((RSP, depth), (RBP, 8 if has_frame else None)):
                 return depth is None or depth >= 0
     return False
+
+
+def _is_more_than_read(old: OldInstructions, here: Instruction) -> bool:
+    if (
+        here.mnemonic != "mov"
+        or not isinstance(holder := here.first, Register)
+        or here.second == STACK
+    ):
+        return True
+    while (here := old.at(here.end)).mnemonic not in (*ENDS_FLOW, "call"):
+        if here.operation.reads >> holder.number & 1 and (here.mnemonic, here.second) != (
+            "mov",
+            holder,
+        ):
+            return True
+        if here.operation.writes >> holder.number & 1 or here.first == holder:
+            return False
+    return here.first == holder
 
 
 def _depth_after(
@@ -122,10 +142,10 @@ def check_callees(flow: Flow, old: OldInstructions) -> None:
         pending, seen = [callee], {callee}
         while pending:
             if _may_touch(flow, old, entry := pending.pop()):
-                if (walk := walk_stack(old, entry)).touch:
+                if (walk := walk_stack(old, entry)).use:
                     site = int(code.listing.address[rows][targets == callee][0])
                     raise subject.error_at(
-                        site, f"its callee uses the return address (at {walk.touch:#x})"
+                        site, f"its callee uses the return address (at {walk.use:#x})"
                     )
                 pending += walk.tail_calls - seen
                 seen |= walk.tail_calls

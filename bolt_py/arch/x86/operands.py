@@ -15,6 +15,7 @@ NO_REGISTER, RIP = -1, 16
 ARGUMENTS = (RDI, RSI, RDX, RCX, R8, R9)
 RESULTS = (RAX, RDX)
 SCRATCH = (RAX, RCX, RDX, RSI, RDI, R8, R9, R10, R11)  # A callee need not restore these.
+ANY_SCRATCH = sum(1 << register for register in SCRATCH)
 NAMES = [f"r{name}" for name in ("ax", "cx", "dx", "bx", "sp", "bp", "si", "di", *range(8, 16))]
 
 

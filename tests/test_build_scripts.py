@@ -111,6 +111,14 @@ def test_instrumented_build(app, project):
     assert_optimized(app)
 
 
+def test_the_second_profile_is_one_that_bolt_reads(app):
+    Path("text").write_text(f"S {symbols(app)['step']:x} 9000\n")
+    said = call("perf2bolt", app, "-pa", "-p=text", "-o=/dev/null", "-w=app.yaml")
+    assert "fdata in place of YAML" in said.stderr
+    call("bolt", app, "-b=app.yaml", "-o=app.bolt", "-enable-bat")
+    assert_optimized(app)
+
+
 def test_llvm_reads_the_merged_profile(app):
     llvm_bolt = tool("llvm-bolt")
     profile(app)

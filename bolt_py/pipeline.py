@@ -79,7 +79,7 @@ def optimize(
     policy = settle_policy(options, fitted.records, elf, room)
     inlining = choose_inlining(permits, fitted.records, selection, policy, workers)
     setting = Setting(
-        permits, policy, inlining, allot_room(program, fitted.records, inlining, policy)
+        permits, policy, inlining, allot_room(program, fitted.records, selection, inlining, policy)
     )
     outcomes = optimize_functions(setting, fitted.records, selection, workers)
     judged = fitness.judge(program, fitted, outcomes, options)

@@ -122,7 +122,7 @@ def _read_filter(base: Reader, encoding: int, number: int, table: TypeTable) -> 
 
 
 def build_lsda(address: int, sites: list[CallSite], table: TypeTable) -> bytes:
-    """An LSDA for `address`, with no base of its own: sites and pads count from their FDE's start."""
+    """An LSDA for `address`, with no base of its own: sites and pads count from their FDE."""
     actions, entries = bytearray(), bytearray()
     chains: dict[tuple[int, ...], int] = {(): 0}
     size = pointers.SIZES.get(table.site_encoding & 0x0F, 0)

@@ -39,7 +39,7 @@ def _with_prefix(symbols: SymbolTable, prefix: bytes) -> Ints:
 def _find_by_type_information(
     binary: Binary, exports: SymbolTable, rows: DynamicRelocations
 ) -> tuple[Ints, Ints]:
-    """Slots follow a small number and a pointer to type information, for as long as they are code."""
+    """Slots follow a small number and a pointer to type information, while they are code."""
     types = rows.places[np.isin(rows.symbols, _with_prefix(exports, CLASS_KINDS))]
     is_own = rows.types == c.R_X86_64_RELATIVE
     heads = rows.places[is_own & (find(types, rows.addends) >= 0)]

@@ -17,7 +17,7 @@ class Frame(NamedTuple):
     size: int
     program: bytes
     personality: tuple[bool, int] | None = None
-    # Offsets in the stretch. A pad is 1 + its offset in the hot fragment, or minus that in the cold.
+    # Offsets in the stretch. A pad is 1 + its offset in the hot fragment, negated for the cold.
     sites: list[CallSite] | None = None
     types: TypeTable | None = None
 

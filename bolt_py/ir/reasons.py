@@ -42,6 +42,7 @@ class Reason(Enum):
     NOT_LISTED = "-funcs does not name it"
     STALE = "its profile does not fit its code"
     NEGLIGIBLE = "it hardly runs"
+    INLINED = "its hot calls are inlined"
     LAID_OUT = "samples cannot improve on its layout"
 
 

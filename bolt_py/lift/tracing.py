@@ -75,7 +75,7 @@ class _Tracer:
         for index, row in self._sums[DISTANCE] - self._sums[ADDRESS]:
             self._leak(index, row)
         for value, row in self._handed_on.items():
-            # Compilers load a switch's address early, and leave it behind on the way to its default.
+            # Compilers load a switch's address early, and leave it behind for the default.
             is_stale = value.content is ADDRESS and value.user in self._useful
             if not is_stale or function.tables[value.table].entry_size == 8:
                 self._leak(value.table, row)

@@ -9,6 +9,7 @@ from bolt_py.elf.stripping import stripped_size
 from bolt_py.emit.file_plan import fixed_growth
 from bolt_py.errors import UnsupportedError
 from bolt_py.lift.program import Program
+from bolt_py.lift.selection import Selection
 from bolt_py.optimizer.call_graph import InliningPlan
 from bolt_py.optimizer.policy import Policy
 from bolt_py.profile.counts import Records
@@ -20,6 +21,7 @@ WHOLE_SHARE = 0.04  # Of the room, it goes to them even where it is short.
 NEGLIGIBLE_SHARE = 1e-3  # Beyond those, the thinnest up to this share of counts are not lifted.
 BYTES_PER_RECORD = 12  # What the code of one counted edge comes to, with its share of the tables.
 BYTES_PER_FUNCTION = 60
+MIN_LIFTED = 16  # Some of the densest may turn out not to be movable.
 SURPLUS = 1.15  # So much more than fits is copied, since the estimate is rough.
 STRANDED_BLOCKS = 8  # A block that stays behind takes about so many with it.
 
@@ -36,7 +38,7 @@ class Allotment:
 
 
 def allot_room(
-    program: Program, records: Records, inlining: InliningPlan, policy: Policy
+    program: Program, records: Records, selection: Selection, inlining: InliningPlan, policy: Policy
 ) -> Allotment:
     size, bound, fixed = (
         stripped_size(program.binary),
@@ -47,7 +49,10 @@ def allot_room(
         max(FREE_GROWTH + fixed, MAX_GROWTH * size) if bound is None else size * bound / 100
     )
     room, is_strict = limit - fixed, bound is not None
-    traffic = {i: count * inlining.shares.get(i, 1) for i, count in records.traffic.items()}
+    movable = (
+        i for i in records.traffic if not program.regions.all[i].pin and not selection.pin_of(i)
+    )
+    traffic = {index: records.traffic[index] * inlining.shares.get(index, 1) for index in movable}
     sizes = {index: program.size_of(index) for index in traffic}
     if not policy.trusts_zero:  # Samples prove nothing cold, so each function is copied whole.
         order = sorted(sizes, key=lambda index: -traffic[index] / sizes[index])
@@ -63,9 +68,12 @@ def allot_room(
         whole.add(index)
         spare -= max(sizes[index] / 2, sizes[index] - costs[index])
     allowance, total = NEGLIGIBLE_SHARE * sum(traffic.values()), sum(costs.values())
-    while len(order) > 1 and (
-        total > SURPLUS * room
-        or (order[-1] not in whole and (allowance := allowance - traffic[order[-1]]) >= 0)
+    while len(order) > MIN_LIFTED and (total > SURPLUS * room):
+        total -= costs[order.pop()]
+    while (
+        len(order) > 1
+        and order[-1] not in whole
+        and (allowance := allowance - traffic[order[-1]]) >= 0
     ):
         total -= costs[order.pop()]
     return Allotment(size, limit, is_strict, room, order, whole, least)
@@ -87,6 +95,7 @@ def _estimate_costs(
         + min(BYTES_PER_RECORD * (kept[end] - kept[first]), 3 * sizes[index] // 2)
         + inlining.added.get(index, 0)
         for index, (first, end) in records.spans.items()
+        if index in sizes
     }
 
 

@@ -13,7 +13,6 @@ from bolt_py.emit.linker import Placement, link, place_fragments, write_clones
 from bolt_py.emit.mapping import make_map
 from bolt_py.emit.output import Output
 from bolt_py.ir.fixups import Space
-from bolt_py.ir.reasons import Pin, Reason
 from bolt_py.lift.selection import Selection
 from bolt_py.optimizer import budget
 from bolt_py.optimizer.arrangement import choose_patches, list_fragments, order_functions
@@ -60,7 +59,8 @@ def build_optimized(
     )
     while True:
         outcomes = [
-            Outcome(o.index, Pin(Reason.NEGLIGIBLE)) if o.index in excess else o for o in outcomes
+            Outcome(o.index, setting.inlining.pin_unworthy(o.index)) if o.index in excess else o
+            for o in outcomes
         ]
         ordered = [outcome for outcome in ordered if outcome.index not in excess]
         draft = _draft(setting, selection, outcomes, ordered, slots, room[0])

@@ -60,7 +60,7 @@ def choose_inlining(
 
 
 def _find_calls(program: Program, records: Records) -> tuple[list[tuple[int, Call]], int]:
-    """Each call with its caller, and the number of all calls. Of an indirect one, the usual target."""
+    """Each call with its caller, and the number of all calls. An indirect one has one target."""
     sites, targets, counts = records.calls.T
     offsets, byte = (
         program.binary.offsets_of(sites, 4),

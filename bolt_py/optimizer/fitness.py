@@ -31,7 +31,7 @@ def judge(
     weights, path = fitted.records.weights, fitted.path
     fitting = sum(weights[o.index] for o in outcomes if o.pin != Pin(Reason.STALE))
     stale = 1 - fitting / fitted.total
-    warnings = _check_stale(program, path, stale, options.ignore_build_id)
+    warnings = _check_stale(program, fitted, stale, options.ignore_build_id)
     if fitted.records.are_samples and fitted.total < MIN_SAMPLES:
         warnings.append(
             f"{path}: {fitted.total} samples are too few for a good layout; record for longer or "
@@ -44,9 +44,13 @@ def judge(
     return Judgement(outcomes, stale, warnings + spared)
 
 
-def _check_stale(program: Program, path: Path, share: float, ignore_build_id: bool) -> list[str]:
+def _check_stale(
+    program: Program, fitted: Fitted, share: float, ignore_build_id: bool
+) -> list[str]:
     """Raises if the profile is mostly of something else. Returns warnings."""
-    what = f"{share:.1%} of the profile does not fit {program.binary.path}"
+    path, what = fitted.path, f"{share:.1%} of the profile does not fit {program.binary.path}"
+    if fitted.names_this_build and share >= NOTED_STALE_SHARE:
+        return [f"{path}: {what}, though it is of this build; those functions are left alone"]
     if share > MAX_STALE_SHARE and not ignore_build_id:
         raise BadInputError(
             f"{path}: {what}: it is of another program or another build "

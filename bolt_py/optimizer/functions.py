@@ -10,7 +10,7 @@ from bolt_py.elf import address_map as maps
 from bolt_py.emit.bodies import write_body
 from bolt_py.emit.fragment import Fragment
 from bolt_py.ir.body import Body, Instance, make_nodes
-from bolt_py.ir.reasons import Pin, Reason
+from bolt_py.ir.reasons import Pin
 from bolt_py.lift.selection import Selection, select_functions
 from bolt_py.optimizer import tally
 from bolt_py.optimizer.counted import lift_counted
@@ -26,7 +26,7 @@ from bolt_py.workers import Workers
 
 @dataclass
 class Outcome:
-    """What the rest of the work needs of a body, in a form that crosses between processes cheaply."""
+    """What the rest of the work needs of a body, in a form that is cheap to pickle."""
 
     index: int  # Of the function's first region.
     pin: Pin | None = None  # Why it stays; the fields below are then empty.
@@ -105,10 +105,11 @@ def optimize_functions(
     described = select_functions(program, setting.policy.options.describe_functions)[0]
     outcomes, wanted = {}, []
     for index in records.spans:
-        if pin := selection.pin_of(index) or (None if index in chosen else Pin(Reason.NEGLIGIBLE)):
-            outcomes[index] = Outcome(index, pin)
-        else:
+        if index in chosen:
             wanted.append(index)
+        else:
+            pin = selection.pin_of(index) or program.regions.all[index].pin
+            outcomes[index] = Outcome(index, pin or setting.inlining.pin_unworthy(index))
     job = _Job(setting, records, described)
     for batch in workers.map("Optimizing", job.run, wanted, [*map(program.size_of, wanted)]):
         outcomes.update((outcome.index, outcome) for outcome in batch)
@@ -117,13 +118,12 @@ def optimize_functions(
 
 def _editable_words(permits: Permits, body: Body) -> Ints:
     function, program, rows = body.function, permits.program, list[int]()
-    labels = {node.label for node in body.nodes} - {function.start} if function.tables else set()
+    copied = {node.number for node in body.nodes if node.label} if function.tables else set()
+    labels = {function.blocks[number].start for number in copied - {0}}
     for table in function.tables:
-        length, evidence = find_editable(permits, function, table)
-        if labels.isdisjoint(
-            function.blocks[function.block_numbers[row]].start for row in table.jumps
-        ) and 0 not in map(function.block_numbers.__getitem__, table.jumps):
+        if copied.isdisjoint(function.block_numbers[row] for row in table.jumps):
             continue
+        length, evidence = find_editable(permits, function, table)
         if table.entry_size == 4:
             first = program.binary.offset_of(table.address) or 0
             kind, offsets = maps.TABLE_ENTRY, list(range(first, first + 4 * length, 4))

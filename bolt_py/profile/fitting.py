@@ -11,7 +11,8 @@ from bolt_py.options import OptimizeOptions
 from bolt_py.profile import sources
 from bolt_py.profile.addresses import undescribed_warnings
 from bolt_py.profile.counts import Records, group_records
-from bolt_py.profile.formats.counter_file import CounterFile
+from bolt_py.profile.formats.counter_file import CounterFile, build_name, code_digest
+from bolt_py.profile.formats.fdata import Fdata, parse_fdata
 from bolt_py.profile.model import Recording
 from bolt_py.workers import Workers
 
@@ -27,25 +28,31 @@ class Fitted:
     warnings: list[str]
     carried: "Carried | None"  # If it is of an earlier build.
     counted: list[int] | None  # The entries of the functions that had counters, if it says.
+    names_this_build: bool = False
 
 
 def open_profile(
     binary: Binary, path: Path, options: OptimizeOptions, workers: Workers
-) -> sources.Source | None:
+) -> sources.Source | Fdata | None:
     """None for a profile of an earlier build, which is read in that build's terms."""
     if options.profiled_binary:
         return None
+    if sources.kind_of(path, sources.Kind.FDATA) is sources.Kind.FDATA:
+        return parse_fdata(path)
     return sources.read_source(binary, path, options.ignore_build_id, workers)
 
 
 def fit_profile(
     program: Program,
     path: Path,
-    source: sources.Source | None,
+    source: sources.Source | Fdata | None,
     options: OptimizeOptions,
     workers: Workers,
 ) -> Fitted:
-    carried = None
+    carried, is_own = None, False
+    if isinstance(source, Fdata):
+        is_own = source.builds == {build_name(code_digest(program.binary))}
+        source = source.profile
     if source is not None:
         profile = sources.apply_source(program, source, workers).bounded()
         warnings = list(source.warnings) if isinstance(source, Recording) else []
@@ -62,4 +69,5 @@ def fit_profile(
         hint = f": {warnings[-1]}" if profile.undescribed else ""
         raise BadInputError(f"{path}: the profile holds no counts for {program.binary.path}{hint}")
     counted = source.counted_entries() if isinstance(source, CounterFile) else None
-    return Fitted(path, group_records(program, profile), profile.total, warnings, carried, counted)
+    records, is_own = group_records(program, profile), is_own and not profile.unmatched
+    return Fitted(path, records, profile.total, warnings, carried, counted, is_own)

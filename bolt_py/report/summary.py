@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeVar
 
-from bolt_py.arrays import ints
 from bolt_py.instrumenter.build import Instrumented
 from bolt_py.instrumenter.runtime import counter_path
 from bolt_py.lift.program import Program
@@ -17,6 +16,7 @@ from bolt_py.optimizer.setting import Setting
 from bolt_py.options import InstrumentOptions
 from bolt_py.profile.fitting import Fitted
 from bolt_py.report import statistics
+from bolt_py.report.counted import find_counted
 from bolt_py.results import CheckResult, InstrumentResult, OptimizeResult
 
 Result = TypeVar("Result", InstrumentResult, OptimizeResult)
@@ -50,7 +50,7 @@ def of_optimizing(
     heat = statistics.gather_heat(program, moved, placement)
     warnings = selection.warnings + fitted.warnings + judged.warnings + _frame_warnings(program)
     inlined = {index: 1 - share for index, share in setting.inlining.shares.items()}
-    counted = None if fitted.counted is None else program.owners_of(ints(fitted.counted)).tolist()
+    counted = find_counted(setting.permits, fitted)
     result = OptimizeResult(
         functions=statistics.list_functions(program, built.outcomes, placement, shares),
         functions_moved=len(moved),

@@ -1,4 +1,4 @@
-"""Whether a jump may replace a function's first bytes: nothing may land inside them or read them."""
+"""Whether a jump may replace a function's first bytes: nothing may land in them or read them."""
 
 from bolt_py.arch.x86 import decode as x86
 from bolt_py.arch.x86.encode import JUMP_SIZE, TRAP

@@ -116,7 +116,7 @@ def _run_from(permits: Permits, known: Function, address: int) -> Iterator[tuple
 
 
 def may_guard_call(caller: Function, row: int) -> bool:
-    """The guard uses %r11 and the flags, so the caller must neither pass nor keep anything there."""
+    """The guard uses %r11 and the flags, so the caller must have nothing in them."""
     (operand,) = caller.operation(row).operands
     if not isinstance(operand, Register | Memory) or operand.size != 8:
         return False

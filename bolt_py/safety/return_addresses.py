@@ -9,6 +9,7 @@ from bolt_py.arch.x86.decode import TRAPS
 from bolt_py.arch.x86.engine import split_instructions
 from bolt_py.arch.x86.operands import (
     ANY_SCRATCH,
+    ARGUMENTS,
     RAX,
     RBP,
     RSP,
@@ -46,12 +47,13 @@ def callers_of_return_users(program: Program) -> Iterator[Range]:
     regions, rows = program.regions, program.survey.relative
     rows = rows[rows.use == CALLED]
     uses = _find_uses(program)[regions.locate(rows.target)]
-    held = distinct(program.taken_addresses, program.pointers.words.target)
+    held = distinct(program.taken_addresses, program.pointers.held, program.labels.listed.target)
     is_held = find(held, regions.starts[program.owners_of(rows.end - 1)]) >= 0
     for end, use, is_known in zip(*(c[uses > 0].tolist() for c in (rows.end, uses, is_held))):
         if use == Use.RETURNED:
-            use = Use.USED if is_known else _follow(program, end, Register(RAX, 8))
-        if use != Use.RECORDED:
+            use = _follow(program, end, Register(RAX, 8))
+            use = Use.USED if is_known and use != Use.NONE else use
+        if use == Use.USED:
             yield end - 1, end, Pin(Reason.RETURN_ADDRESS_USED, end)
 
 
@@ -69,7 +71,7 @@ def _find_uses(program: Program) -> Ints:
                 mnemonic == "mov" and isinstance(operands[1], Memory) and operands[1].size == 8
             )
             found = _follow(program, site + len(raw), operands[0]) if is_load else Use.USED
-            uses[owner] = max(uses[owner], found)
+            uses[owner] = max(uses[owner], found, Use.RECORDED)
     for index in np.flatnonzero(uses).tolist():
         if stub := regions.addresses.get(f"{regions.all[index].name}@PLT"):
             uses[regions.index_at(stub)] = uses[index]
@@ -82,7 +84,7 @@ def _find_uses(program: Program) -> Ints:
 
 def _follow(program: Program, start: int, holder: Operand) -> Use:
     """What the code from `start` on does with the value in a register or a stack slot."""
-    pending, seen, found = [(start, holder)], set(), Use.RECORDED
+    pending, seen, found = [(start, holder)], set(), Use.NONE
     while pending:
         address, holder = state = pending.pop()
         if state in seen:
@@ -97,8 +99,19 @@ def _follow(program: Program, start: int, holder: Operand) -> Use:
                 isinstance(target, Memory) and target.base in (RSP, RBP)
             ):
                 pending.append((address + len(raw), target))
-        elif len(seen) > MAX_STEPS or reads & bit or (holder in operands and mnemonic != "mov"):
+        elif (
+            len(seen) > MAX_STEPS
+            or reads & bit
+            or (not bit and holder in operands and mnemonic != "mov")
+        ):
             return Use.USED
+        is_passed = (
+            mnemonic in ("call", "jmp")
+            and isinstance(holder, Register)
+            and holder.number in ARGUMENTS
+        )
+        if is_passed or (source == holder and isinstance(target, Memory)):
+            found = max(found, Use.RECORDED)
         if mnemonic == "ret" and bit == 1 << RAX:
             found = Use.RETURNED
         if mnemonic.startswith("j") and isinstance(target, int):

@@ -77,7 +77,7 @@ def checked_bound(function: Function, table: Table, load: int) -> int:
 def find_clonable(
     permits: Permits, function: Function, table: Table, load: int, flags: FlagLiveness
 ) -> Clonable | None:
-    """The clone must be constant, the guard's flags unread, and the value used for the jump alone."""
+    """The clone must be constant, the guard's flags unread, and the value only jumped to."""
     memory, block = (
         _indexed_operand(function, table, load),
         function.blocks[function.block_numbers[load]],

@@ -20,8 +20,11 @@ from bolt_py.safety.ranges import Range
 
 HANDLER_DEPTH = 2  # Calls from a handler to the code that looks the program counter up.
 INSTALLERS = ("sigaction", "__sigaction", "sigaction@PLT")
+# From the second argument, at once or after an unoptimized prologue has stored it.
 READS_FAULT_ADDRESS = re.compile(
     rb"[\x48\x4c][\x39\x3b\x81\x8b][\x46\x4e\x56\x5e\x66\x6e\x76\x7e]\x10"
+    rb"|\x48\x89\x75.*\x48\x8b[\x40\x48\x50]\x10",
+    re.DOTALL,
 )
 PROLOGUE_BYTES, MAX_TABLE_BYTES, MAX_ANCHORS = 256, 1 << 16, 64
 
@@ -131,7 +134,7 @@ def entries_that_handlers_see(program: Program, handlers: Handlers) -> Iterator[
 
 
 def labels_that_handlers_see(program: Program, handlers: Handlers) -> Links:
-    """Every reading of every word that such a handler refers to, and all whole addresses anywhere."""
+    """Every reading of every word that such a handler refers to, and any whole address."""
     binary, words = program.binary, program.pointers.words
     starts, ends = _objects_of(program, handlers)
     places = spread(starts, np.maximum(0, ends - starts - 3))

@@ -36,6 +36,14 @@ class Flow:
         ends = self.subject.piece_starts[rows] + self.subject.map.pieces[rows, 1]
         return ends, np.append(self.subject.map.contexts[rows], 0)
 
+    @cached_property
+    def _is_entry(self) -> Bools:
+        """For each piece that is not padding, whether it stands for a function's first bytes."""
+        kinds, _, olds = self.subject.map.pieces.T
+        return np.append(
+            find(self.subject.functions.entries, olds[kinds != maps.PADDING]) >= 0, True
+        )
+
     def context_at(self, addresses: Ints) -> Ints:
         """Of the first instruction from there on that is no padding. Old code has 0."""
         if not len(self.subject.map.inlined):
@@ -52,7 +60,7 @@ class Flow:
         return np.append(np.flatnonzero((listing.effect != flags.KEEPS) | ends), len(ends) - 1)
 
     def reads_flags(self, addresses: Ints) -> Bools:
-        """Whether the new code from each address on reads the flags before it sets them or leaves."""
+        """Whether the new code from each address on reads the flags before it sets them."""
         listing, events = self.code.listing, self._flag_events
         found, rows = np.zeros(len(addresses), bool), np.arange(len(addresses))
         for _ in range(MAX_HOPS):
@@ -62,6 +70,8 @@ class Flow:
             ]
             found[rows] = listing.effect[reached] == flags.READS
             jumps = listing.kind[reached] == x86.JMP
+            onward = np.searchsorted(self._working[0], listing.target[reached], "right")
+            jumps &= ~self._is_entry[onward]  # A tail call passes no flags.
             rows, addresses = rows[jumps], listing.target[reached[jumps]]
         return found
 

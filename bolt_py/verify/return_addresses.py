@@ -82,8 +82,7 @@ def _touches(here: Instruction, depth: int | None, has_frame: bool) -> bool:
             and operand.indexer == NO_REGISTER
             and operand.size in (4, 8)
         ):
-            if (operand.base, operand.offset) in ((RSP, depth), (RBP, 8 if has_frame else None)):
-                return depth is None or depth >= 0
+            is_slot |= (operand.base, operand.offset) in slots
     return False
 
 
@@ -152,7 +151,7 @@ def check_callees(flow: Flow, old: OldInstructions) -> None:
 
 
 def _may_touch(flow: Flow, old: OldInstructions, entry: int) -> bool:
-    """Walking every callee is slow. Its FDE tells which offset from %rsp to look for in its bytes."""
+    """Walking every callee is slow. Its FDE tells which offset from %rsp to seek in its bytes."""
     (start, end), functions = old.bounds(entry), flow.subject.functions
     fde = functions.index.by_start.get(entry)
     if start != entry or not (fde or between(functions.entries, entry, entry + 1)):

@@ -110,7 +110,7 @@ def _parse(mnemonic: str, text: str) -> Operation:
     overwrites = 0
     if mnemonic == "nop":
         return Operation(mnemonic, operands, 0, 0, 0)
-    is_reset = mnemonic in ("xor", "sub", "sbb") and operands[0] == operands[1]
+    is_reset = mnemonic in ("xor", "sub", "sbb") and len(set(text.split(", "))) == 1
     for position, operand in enumerate(operands):
         if isinstance(operand, Memory):
             reads |= _set(*{r for r in operand[:2] if NO_REGISTER < r < RIP})

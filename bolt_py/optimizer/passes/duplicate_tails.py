@@ -1,4 +1,4 @@
-"""Copy a short path in place of a hot jump to it. That also gives a dispatch a history of its own."""
+"""Copy a short path in place of a hot jump to it. A dispatch gains a history of its own."""
 
 from dataclasses import replace
 

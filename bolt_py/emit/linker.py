@@ -118,7 +118,7 @@ def write_clones(placement: Placement) -> bytes:
     """The cloned jump tables, one after another."""
     sizes, bases, targets = _gather((fragment.clones for fragment in placement.fragments), 3)[0].T
     entries = (placement.copies(targets) - bases).astype("<i8").view(np.uint8).reshape(-1, 8)
-    return entries[np.arange(8) < sizes[:, None]].tobytes()
+    return bytes(entries[np.arange(8) < sizes[:, None]].data)
 
 
 def link(

@@ -116,9 +116,10 @@ class Node:
     def exits(self, following: "Node | None") -> tuple[Edge | None, Edge | None, int]:
         """The branch, the way on and the condition, as they are best with `following` next."""
         taken, onward = self.taken, self.onward
-        if taken and onward and not (following and onward.node is following):
-            if (following and taken.node is following) or onward.count > taken.count:
-                return onward, taken, invert(self.condition)
+        if not taken or not onward or (following and onward.node is following):
+            return taken, onward, self.condition
+        if (following and taken.node is following) or onward.count > taken.count:
+            return onward, taken, invert(self.condition)
         return taken, onward, self.condition
 
 

@@ -46,6 +46,9 @@ class Reason(Enum):
     LAID_OUT = "samples cannot improve on its layout"
 
 
+UNREMARKABLE = (Reason.STUB, Reason.NEGLIGIBLE, Reason.INLINED)  # They call for no remedy.
+
+
 class Pin(NamedTuple):
     """A reason, and where the input shows it."""
 

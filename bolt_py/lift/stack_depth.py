@@ -43,7 +43,9 @@ def follow_stack(
 
     has_frame = anywhere(use.sets_frame & (depth == WORD)) | (first_depths < 0)
     sees = (use.stack_offset >= depth) & (use.stack_offset < depth + WORD) & (depth >= 0)
-    is_realigned = use.sets_frame & (depth > UNKNOWN // 2) & (np.roll(code.opcode, 1) == PUSH_FRAME)
+    is_realigned = (
+        use.sets_frame & (depth > UNKNOWN // 2) & anywhere(code.opcode == PUSH_FRAME)[owner]
+    )
     is_framed = (has_frame | anywhere(is_realigned))[owner]
     sees |= is_framed & (use.frame_offset >= WORD) & (use.frame_offset < 2 * WORD)
     copies = np.flatnonzero(use.copies_frame & is_framed)

@@ -77,7 +77,7 @@ def find_stored_labels(
         likely[rows[_is_chained(words.place[rows], objects, 8)]] = True
     words = words[likely]
     listed = [(words.place, words.target), (0 * static.narrow_targets, static.narrow_targets)]
-    reachable, distances, taken = [], [], distinct(starts[0])
+    reachable, distances, taken = [], list[tuple[Ints, Ints]](), distinct(starts[0])
     for area in areas:
         found, possible = _read_distances(binary, regions, survey, area, objects, taken)
         (listed if is_special(area) else distances).extend(found)

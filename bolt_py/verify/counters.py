@@ -25,8 +25,10 @@ FORMS = (
 LANDINGS = [f"5a59 {flags} 58 488da42488000000" for flags in ("", f"58 {RESTORE}")]
 LOOKUPS = [
     f"{BELOW} (?P<push>.+) 50 {saves} 5152 488b4424{depth} 488d0d(?P<origin>.{{8}}) 4829c8"
-    " 69d0.{8} c1ea(?P<shift>..) 488d0d(?P<table>.{8}) 483b04d1 75.. 488d05(?P<counters>.{8}) 3e48ff04d0"
-    f" 4863(?:4491|8491)(?P<size>..|.{{8}}) 4801c8 3effe0 ffc2 817cd1fc00000080 75.. {landing}"
+    " 69d0.{8} c1ea(?P<shift>..) 488d0d(?P<table>.{8}) 483b04d1 75.."
+    " 488d05(?P<counters>.{8}) 3e48ff04d0"
+    f" 4863(?:4491|8491)(?P<size>..|.{{8}}) 4801c8 3effe0"
+    f" ffc2 817cd1fc00000080 75.. {landing}"
     for saves, depth, landing in (("", "18", LANDINGS[0]), (f"{SAVE} 50", "20", LANDINGS[1]))
 ]
 NO_KEY = -(1 << 63)
@@ -126,12 +128,9 @@ def _check_lookup(subject: Subject, piece: int) -> list[tuple[int, int, int]]:
     """For each key: its landing, the old address that it is, and whether flags are kept."""
     start, site = int(subject.piece_starts[piece]), int(subject.map.pieces[piece, 2])
     text, output = subject.read_piece(piece).hex(), subject.output
-    for keeps_flags, form in enumerate(LOOKUPS):
-        if (found := re.fullmatch(form.replace(" ", ""), text)) and _is_push_of(
-            subject, found["push"], site
-        ):
-            break
-    else:
+    plain, keeping = (re.fullmatch(form.replace(" ", ""), text) for form in LOOKUPS)
+    found, keeps_flags = keeping or plain, bool(keeping)
+    if not found or not _is_push_of(subject, found["push"], site):
         raise subject.error_at(start, "the instructions are not those of a lookup")
 
     def number(name: str) -> int:

@@ -94,11 +94,10 @@ def _read_guard(flow: Flow, piece: int) -> list[Instruction]:
 
 def _read_length(flow: Flow, piece: int, memory: Memory) -> int:
     code = _read_guard(flow, piece)
-    if [each.mnemonic for each in code] == ["cmp", "jae"] and code[0].first == Register(
-        memory.indexer, 8
-    ):
-        if isinstance(code[0].second, int) and 0 < code[0].second <= MAX_ENTRIES:
-            return code[0].second
+    is_check = [each.mnemonic for each in code] == ["cmp", "jae"]
+    length = code[0].second if is_check and code[0].first == Register(memory.indexer, 8) else None
+    if isinstance(length, int) and 0 < length <= MAX_ENTRIES:
+        return length
     raise flow.subject.error_at(
         int(flow.subject.piece_starts[piece + 1]), "no guard keeps the index inside the clone"
     )

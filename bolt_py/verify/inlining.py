@@ -195,7 +195,7 @@ def _check_returns(
 
     returns = np.column_stack(columns)[np.argsort(columns[3], kind="stable")].tolist()
     list(workers.map("Checking inlined returns", check, returns, [CALL_WEIGHT] * len(returns)))
-    code, contexts = flow.code, flow.code.context
+    code, contexts = flow.code, flow.code.context.astype(np.int64)
     rows = np.flatnonzero((contexts > 0) & (code.role != maps.JUMP) & (code.role != maps.PADDING))
     sound = subject.functions.locate(code.old[rows]) == subject.functions.locate(
         callee_of[contexts[rows]]

@@ -123,7 +123,7 @@ def _check_taken(found: _Labels) -> None:
             ):
                 raise subject.error_at(
                     label,
-                    f"the instruction at {user.address:#x} takes an address inside a moved function",
+                    f"the instruction at {user.address:#x} takes a label of a moved function",
                 )
 
 

@@ -76,6 +76,7 @@ def _touches(here: Instruction, depth: int | None, has_frame: bool) -> bool:
         or (here.mnemonic == "mov" and here.second == STACK and isinstance(here.first, Register))
     ):
         return True
+    slots, is_slot = ((RSP, depth), (RBP, 8 if has_frame else None)), False
     for operand in here.operation.operands:
         if (
             isinstance(operand, Memory)
@@ -83,7 +84,7 @@ def _touches(here: Instruction, depth: int | None, has_frame: bool) -> bool:
             and operand.size in (4, 8)
         ):
             is_slot |= (operand.base, operand.offset) in slots
-    return False
+    return is_slot and (depth is None or depth >= 0)
 
 
 def _is_more_than_read(old: OldInstructions, here: Instruction) -> bool:

@@ -165,7 +165,7 @@ def _go_on(
 
 
 def _checked_bound(old: OldInstructions, load: Instruction, memory: Memory) -> int:
-    """Run the instructions before the load forwards, noting what each place is known to be below."""
+    """Run the instructions before the load forwards, noting each place's known limit."""
     run: list[Instruction] = []
     while len(run) < LOOK_BACK and (before := old.holding((run[-1] if run else load).address - 1)):
         if before.mnemonic in (*ENDS_FLOW, "call"):

@@ -1,6 +1,6 @@
 """What each instruction does with the stack pointer and the frame pointer, in bulk."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,7 +42,7 @@ def find_stack_use(data: bytes, offsets: Ints, code: Instructions) -> StackUse:
     modrm = np.frombuffer(data, np.uint8).take(offsets + code.modrm, mode="clip")
     is_operand = _NAMES_STACK[modrm] & (code.modrm > 0)
     rows = np.flatnonzero(is_operand | _USES_STACK[code.opcode])
-    columns = []
+    columns: list[Any] = []
     for column in _find_use(data, offsets[rows], code[rows]):
         columns.append(np.zeros(len(offsets), column.dtype))
         columns[-1][rows] = column

@@ -1,6 +1,7 @@
 """Align hot entries, the tops of hot loops, and very hot code that only jumps reach."""
 
 from collections import defaultdict
+from itertools import pairwise
 
 import networkx as nx
 
@@ -21,7 +22,7 @@ def align_hot_code(body: Body, setting: Setting) -> None:
     if max(node.count for node in nodes) < hot_count:
         return
     tops = _find_loop_tops(nodes, hot_count)
-    for before, node in zip(nodes, nodes[1:]):
+    for before, node in pairwise(nodes):
         if node in tops:
             node.alignment = LOOP_ALIGNMENT
         elif (before.needs_jump or not before.onward) and node.count >= TARGET_HEAT * hot_count:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bolt_py.elf.demangle import demangle
-from bolt_py.ir.reasons import Reason
+from bolt_py.ir.reasons import UNREMARKABLE, Reason
 from bolt_py.report import advice
 from bolt_py.results import (
     AggregateResult,
@@ -142,7 +142,7 @@ def describe_measurement(result: "MeasureResult") -> Iterator[str]:
 
 
 def _left_alone(functions: Sequence[FunctionResult], verbose: bool) -> Iterator[str]:
-    unremarkable = ("",) if verbose else ("", Reason.STUB.value, Reason.NEGLIGIBLE.value)
+    unremarkable = ["", *(reason.value for reason in UNREMARKABLE if not verbose)]
     left = [each for each in functions if each.reason not in unremarkable]
     if not left:
         return

@@ -20,6 +20,7 @@ MAX_HOTTEST, MAX_LEFT_ALONE, MAX_NAME = 1000, 100, 300
 UNREMARKABLE = {
     Reason.STUB.value: "PLT stubs, which always stay",
     Reason.NEGLIGIBLE.value: "Too seldom run to be worth a copy",
+    Reason.INLINED.value: "Inlined into their hot callers, so that they need no copy",
 }
 REMEDIES = {
     Reason.STALE.value: "Profile this build again.",
@@ -27,10 +28,12 @@ REMEDIES = {
     Reason.SKIPPED.value: "Take it out of -skip-funcs.",
     Reason.DATA_IN_CODE.value: "Move the data to .rodata, or outside the function's bounds.",
     Reason.UNBOUNDED.value: "Add .size, or .cfi_startproc and .cfi_endproc.",
-    "it starts with room for a patch": "Build without -fpatchable-function-entry or XRay.",
-    "a call that yields": "Use a RIP-relative lea instead.",
-    "a relocation disagrees": "Link again; the file may have been changed after linking.",
-    "bad ": "Check the function's .cfi directives and exception tables.",
+    Reason.PATCH_ROOM.value: "Build without -fpatchable-function-entry or XRay.",
+    Reason.YIELDS_ADDRESS.value: "Use a RIP-relative lea instead.",
+    Reason.BAD_RELOCATION.value: "Link again; the file may have been changed after linking.",
+    Reason.BAD_FRAME.value: "Check the function's .cfi directives.",
+    Reason.BAD_LSDA.value: "Check the function's exception tables.",
+    Reason.NOT_LISTED.value: "Add it to -funcs.",
 }
 
 

@@ -74,7 +74,7 @@ def find_stored_labels(
     if not static.present:
         rows = np.flatnonzero((words.place % 8 == 0) & survey.is_instruction(words.target))
         rows = rows[np.argsort(words.place[rows])]
-        likely[rows[_is_chained(words.place[rows], objects, 8)]] = True
+        likely[rows[is_chained(words.place[rows], objects, 8)]] = True
     words = words[likely]
     listed = [(words.place, words.target), (0 * static.narrow_targets, static.narrow_targets)]
     reachable, distances, taken = [], list[tuple[Ints, Ints]](), distinct(starts[0])
@@ -87,7 +87,7 @@ def find_stored_labels(
     )
 
 
-def _is_chained(places: Ints, objects: Ints, size: int) -> Bools:
+def is_chained(places: Ints, objects: Ints, size: int) -> Bools:
     """Which of the sorted places follow an object's start with no gap wider than a table's row.
 
     A number may equal an instruction's address by chance, but a column of them hardly does.
@@ -128,7 +128,7 @@ def _read_distances(
     alike = (owners[1:] == owners[:-1]) & (values[1:] != values[:-1]) & (np.diff(places) < 4 * NEAR)
     is_paired[1:] |= alike
     is_paired[:-1] |= alike
-    is_paired = (is_paired & _is_chained(places, objects, 4)) | is_special(area)
+    is_paired = (is_paired & is_chained(places, objects, 4)) | is_special(area)
     return [runs, (places[is_paired], (places + values)[is_paired])], possible
 
 

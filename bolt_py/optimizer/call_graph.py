@@ -17,6 +17,7 @@ import networkx as nx
 from bolt_py.ir.reasons import Pin, Reason
 
 MAX_DEPTH = 4
+BULK_SHARE, MAX_RAISE = 0.8, 12  # Of the calls that could go; and of the least gain for that.
 MAX_ADDED_BYTES = 8000  # To one function.
 SITE_BYTES, GUARD_BYTES = 14, 20  # What a site costs besides its callee's blocks.
 DOMINANT_SHARE, DOMINANT_DISCOUNT = (
@@ -81,6 +82,7 @@ def plan_inlining(
     calls: Mapping[int, list[Call]], callees: Mapping[int, Callee], least_gain: float
 ) -> InliningPlan:
     """`calls` has each function's hot ones. `least_gain` is in calls for each byte."""
+    least_gain = least_gain and max(least_gain, _gain_of_the_bulk(calls, callees, least_gain))
     graph: nx.DiGraph[int] = nx.DiGraph()
     graph.add_nodes_from(calls)
     graph.add_edges_from(
@@ -98,6 +100,23 @@ def plan_inlining(
     return InliningPlan(
         callees, sites, {i: max(0.0, 1 - share) for i, share in taken.items()}, added
     )
+
+
+def _gain_of_the_bulk(
+    calls: Mapping[int, list[Call]], callees: Mapping[int, Callee], least_gain: float
+) -> float:
+    """Where a few sites make most calls, the others only crowd a cache that held the program."""
+    gains = [
+        (gain_of(call.calls, call.calls / callee.entries, callee.size, call.is_guarded), call.calls)
+        for own in calls.values()
+        for call in own
+        if (callee := callees.get(call.callee))
+    ]
+    rest = (1 - BULK_SHARE) * sum(number for _, number in gains)
+    for gain, number in sorted(gains):
+        if (rest := rest - number) < 0:
+            return min(gain, MAX_RAISE * least_gain)
+    return 0
 
 
 def _choose(

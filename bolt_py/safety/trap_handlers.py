@@ -13,12 +13,14 @@ from bolt_py.elf.constants import PT_INTERP, SHF_WRITE
 from bolt_py.ir.reasons import Pin, Reason
 from bolt_py.lift.data_pointers import data_areas, within
 from bolt_py.lift.program import Program
-from bolt_py.lift.stored_labels import Links
+from bolt_py.lift.stored_labels import Links, is_chained
 from bolt_py.lift.survey import TAKEN, References
 from bolt_py.lift.traits import Trait
 from bolt_py.safety.ranges import Range
 
 HANDLER_DEPTH = 2  # Calls from a handler to the code that looks the program counter up.
+MAX_LOOKUP_BYTES = 512  # A larger callee does other work, as for a crash report.
+MAX_VARIABLE_USES = 8  # One that is used more widely is not there to tell a handler of an address.
 INSTALLERS = ("sigaction", "__sigaction", "sigaction@PLT")
 # From the second argument, at once or after an unoptimized prologue has stored it.
 READS_FAULT_ADDRESS = re.compile(
@@ -49,6 +51,7 @@ def find_handlers(program: Program) -> Handlers:
     callers, callees = regions.locate(calls.end - 1), regions.locate(calls.target)
     reads_context, reads_address = np.zeros((2, len(regions.all) + 1), bool)
     names_field = survey.has(Trait.NAMES_PC_FIELD)
+    is_small = np.append(regions.ends - regions.starts <= MAX_LOOKUP_BYTES, False)
     for index in _find_installed(program, callers, callees).tolist():
         region = regions.all[index]
         head = program.binary.read(region.start, min(PROLOGUE_BYTES, region.end - region.start))
@@ -57,7 +60,8 @@ def find_handlers(program: Program) -> Handlers:
             reached = np.arange(len(reads_context)) == index
             for _ in range(HANDLER_DEPTH):
                 reached[callees[reached[callers] & (callees >= 0)]] = True
-            reads_context |= reached & (reached & names_field).any()
+            is_part = is_small | names_field | (np.arange(len(reached)) == index)
+            reads_context |= reached & is_part & (reached & names_field).any()
     return Handlers(reads_context, reads_address)
 
 
@@ -124,7 +128,12 @@ def entries_that_handlers_see(program: Program, handlers: Handlers) -> Iterator[
     variables = read.target[regions.locate(read.target) < 0]
     constants = [a for a in program.binary.areas if not a.flags & SHF_WRITE or ".got" in a.name]
     tellers = handlers.reads_context | handlers.reads_address  # Also whatever shares a variable.
-    is_stored = np.isin(survey.relative.target, variables[~within(constants, variables)])
+    used, counts = np.unique(
+        survey.relative.target[np.isin(survey.relative.target, variables)], return_counts=True
+    )
+    is_stored = np.isin(
+        survey.relative.target, used[(counts <= MAX_VARIABLE_USES) & ~within(constants, used)]
+    )
     tellers[regions.locate(survey.relative.end[is_stored] - 1)] = True
     rows = _uses_by(program, tellers)
     listed = words.target[find_range(*_objects_of(program, handlers), words.place) >= 0]
@@ -139,14 +148,15 @@ def labels_that_handlers_see(program: Program, handlers: Handlers) -> Links:
     starts, ends = _objects_of(program, handlers)
     places = spread(starts, np.maximum(0, ends - starts - 3))
     values = windows(binary.data, "<i4")[binary.offsets_of(places, 4)].astype(np.int64)
-    pairs = [(words.place, words.target)] + [(places, values)] * (
-        not binary.is_position_independent
-    )
-    places, values = (column[(places % 4 == 0) & (values != 0)] for column in (places, values))
     rows = _uses_by(program, handlers.reads_context)
-    anchors = distinct(rows.target[rows.use == TAKEN], ints([binary.loads[0].address]))[
-        :MAX_ANCHORS
-    ]
-    links = Links.of(*pairs, (places, places + values), *((places, a + values) for a in anchors))
-    is_code = within(binary.code_areas, links.target)
-    return Links(links.source[is_code], links.target[is_code])
+    taken = distinct(rows.target[rows.use == TAKEN], ints([binary.loads[0].address]))
+    is_word = (places % 4 == 0) & (values != 0)
+    readings = [(places, values)] * (not binary.is_position_independent)
+    for origin in (places[is_word], *taken[:MAX_ANCHORS].tolist()):
+        readings.append((places[is_word], origin + values[is_word]))
+    pairs = [(words.place, words.target)]
+    for sources, targets in readings:
+        hits = np.flatnonzero(program.survey.is_instruction(targets))
+        hits = hits[is_chained(sources[hits], program.labels.objects, 4)]
+        pairs.append((sources[hits], targets[hits]))
+    return Links.of(*pairs)

@@ -31,7 +31,7 @@ from bolt_py.safety.inlining import may_guard_call
 if TYPE_CHECKING:
     from bolt_py.optimizer.setting import Setting
 
-MIN_GAIN = 4e-6  # Of all calls, for each byte added. 0 inlines wherever that is permitted.
+MIN_GAIN = 1.5e-6  # Of all calls, for each byte added. 0 inlines wherever that is permitted.
 
 
 def inline_hot_calls(body: Body, setting: "Setting") -> None:

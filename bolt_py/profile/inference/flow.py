@@ -38,6 +38,7 @@ MAX_BYPASS_EDGES = 12  # A block with more ways through it is left to the solver
 # The exact search may visit this many nodes, in all and per node. The rest is settled greedily.
 SEARCH_BUDGET = 20_000
 SEARCH_BUDGET_PER_NODE = 40
+HUB_MOVES = 64
 
 
 def infer_flow(
@@ -308,14 +309,14 @@ class _Network:
         budget = SEARCH_BUDGET + SEARCH_BUDGET_PER_NODE * size
         # Taking turns lets small imbalances cancel nearby before large ones travel far.
         waiting = deque(sorted((n for n in range(size) if surplus[n] > 0), key=surplus.__getitem__))
-        while waiting:
-            node = waiting.popleft()
-            if budget > 0:
-                budget -= self._send_cheapest(node)
-            else:
-                self._send_nearest(node)
+        while waiting and budget > 0:
+            budget -= self._send_cheapest(node := waiting.popleft())
             if surplus[node] > 0:
                 waiting.append(node)
+        hubs = {node for node in range(size) if len(self.moves[node]) > HUB_MOVES}
+        for node in (*(node for node in waiting if node not in hubs), *sorted(hubs)):
+            while surplus[node] > 0:
+                self._send_nearest(node, set() if node in hubs else hubs)
 
     def _send_cheapest(self, root: int) -> int:
         """Send surplus by the cheapest path to a shortfall. Return how many nodes were searched.
@@ -353,17 +354,20 @@ class _Network:
         for _, visited in heap:
             distances[visited] = infinity
         self._send(root, node, is_exact=True)
-        return len(queue)
+        return len(queue) + sum(len(moves[n]) for n in queue if len(moves[n]) > HUB_MOVES) // 8
 
-    def _send_nearest(self, root: int) -> None:
-        """Send surplus to the shortfalls that are fewest moves away, whatever that costs."""
+    def _send_nearest(self, root: int, hubs: set[int]) -> None:
+        """Send surplus to the shortfalls that are fewest moves away, whatever that costs.
+
+        A search through a hub, such as a large switch, is slow. So it collects, and sends once.
+        """
         surplus, moves, flow, via = self.surplus, self.moves, self.flow, self.via
         seen = {root}
         queue = [root]
         for node in queue:
-            if surplus[node] < 0:
-                self._send(root, node, is_exact=False)
-                if surplus[node] < 0 or not surplus[root]:
+            if surplus[node] < 0 or node in hubs:
+                self._send(root, node, is_exact=False, takes_all=node in hubs)
+                if node in hubs or not surplus[root]:
                     return
             for move, neighbour in moves[node]:
                 if neighbour not in seen and (not move & 1 or flow[move >> 1]):
@@ -371,10 +375,10 @@ class _Network:
                     via[neighbour] = move
                     queue.append(neighbour)
 
-    def _send(self, root: int, end: int, *, is_exact: bool) -> None:
+    def _send(self, root: int, end: int, *, is_exact: bool, takes_all: bool = False) -> None:
         """Send as much as the path takes. If `is_exact`, stop where its price would change."""
         flow, shapes, price = self.flow, self.shapes, self.price
-        amount = min(self.surplus[root], -self.surplus[end])
+        amount = self.surplus[root] if takes_all else min(self.surplus[root], -self.surplus[end])
         path = []
         node = end
         while node != root:

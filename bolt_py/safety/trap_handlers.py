@@ -28,7 +28,7 @@ READS_FAULT_ADDRESS = re.compile(
     rb"|\x48\x89\x75.*\x48\x8b[\x40\x48\x50]\x10",
     re.DOTALL,
 )
-PROLOGUE_BYTES, MAX_TABLE_BYTES, MAX_ANCHORS = 256, 1 << 16, 64
+PROLOGUE_BYTES, MAX_TABLE_BYTES, MAX_ANCHORS = 256, 1 << 12, 64
 
 
 @dataclass(frozen=True)
@@ -115,8 +115,11 @@ def _objects_of(program: Program, handlers: Handlers) -> tuple[Ints, Ints]:
     following = distinct(
         np.searchsorted(objects, used[within(data_areas(program.binary), used)], "right")
     )
-    starts = objects[following - 1]
-    return starts, np.minimum(objects[following], starts + MAX_TABLE_BYTES)
+    starts, ends, runs = objects[following - 1], objects[following], program.labels.distances
+    is_switch = np.isin(
+        starts, runs.source[handlers.reads_context[program.regions.locate(runs.target)]]
+    )
+    return starts[~is_switch], ends[~is_switch]
 
 
 def entries_that_handlers_see(program: Program, handlers: Handlers) -> Iterator[Range]:
@@ -136,7 +139,9 @@ def entries_that_handlers_see(program: Program, handlers: Handlers) -> Iterator[
     )
     tellers[regions.locate(survey.relative.end[is_stored] - 1)] = True
     rows = _uses_by(program, tellers)
-    listed = words.target[find_range(*_objects_of(program, handlers), words.place) >= 0]
+    starts, ends = _objects_of(program, handlers)
+    is_short = ends - starts <= MAX_TABLE_BYTES  # A longer one is a table of commands or the like.
+    listed = words.target[find_range(starts[is_short], ends[is_short], words.place) >= 0]
     seen = distinct(rows.target[rows.use == TAKEN], listed)
     for entry in seen[find(regions.starts, seen) >= 0].tolist():
         yield entry, entry + 1, Pin(Reason.SEEN_BY_HANDLER, entry)

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from functools import cache
 
 from toolchain import ROOT
 
@@ -9,7 +10,12 @@ PACKAGE = ROOT / "bolt_py"
 OWNERS = {"capstone": "arch", "keystone": "arch", "elftools": "dwarf", "rich": "cli"}
 
 
+@cache
 def imports():
+    return list(find_imports())
+
+
+def find_imports():
     for path in PACKAGE.rglob("*.py"):
         layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text())):

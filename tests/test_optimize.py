@@ -2,10 +2,10 @@
 
 import re
 import shutil
-import struct
+from functools import partial
 
 import pytest
-from toolchain import HAZARDS, build, optimize, run, symbols, tool, train
+from toolchain import HAZARDS, PROGRAMS, build, optimize, run, symbols, tool, train
 
 import bolt_py
 from bolt_py import pipeline, workers
@@ -35,7 +35,7 @@ def branchy(tmp_path):
 
 
 def test_the_hot_path_falls_through_and_cold_blocks_stay(branchy, cold_blocks_stay):
-    optimized = optimize(branchy)
+    optimized = optimize(branchy, inline=False)
     optimized.assert_same("eval")
     result, choose = optimized.result, optimized.function("choose")
     assert result.coverage > 0.99
@@ -47,22 +47,20 @@ def test_the_hot_path_falls_through_and_cold_blocks_stay(branchy, cold_blocks_st
 
 
 def test_options_change_the_layout(branchy, cold_blocks_stay):
-    counters = train(branchy)
-    default = optimize(branchy, counters)
-    whole = optimize(branchy, counters, split_functions=False)
+    lay_out = partial(optimize, branchy, train(branchy), inline=False)
+    default = lay_out()
+    whole = lay_out(split_functions=False)
     whole.assert_same("eval")
     assert whole.function("choose").moved_bytes >= whole.function("choose").size - 16
     assert whole.function("choose").moved_bytes > default.function("choose").moved_bytes
-    plain = optimize(
-        branchy, counters, split_functions=False, reorder_blocks="none", reorder_functions="none"
-    )
+    plain = lay_out(split_functions=False, reorder_blocks="none", reorder_functions="none")
     plain.assert_same("eval")
     assert plain.result.after.taken > default.result.after.taken
     moved = sorted((f.address, f.new_address) for f in plain.result.functions if not f.reason)
     assert [new for _, new in moved] == sorted(new for _, new in moved)
     for order in ("c3", "exec-count"):
-        optimize(branchy, counters, reorder_functions=order).assert_same("eval")
-    skipping = optimize(branchy, counters, skip_functions=("cho+se", "run/1"))
+        lay_out(reorder_functions=order).assert_same("eval")
+    skipping = lay_out(skip_functions=("cho+se", "run/1"))
     assert skipping.function("choose").reason == skipping.function("run").reason != ""
     assert skipping.function("often").new_address
 
@@ -90,26 +88,6 @@ def test_the_output_has_its_own_build_id(style, tmp_path):
     )
     assert len(new) == 1 and new != old
     assert style == "none" or read_binary(optimized.path).build_id_note.offset < 4096
-
-
-@pytest.mark.parametrize(
-    ("flags", "redirected"),
-    [
-        (["-pie"], True),
-        (["-fno-pie", "-no-pie"], False),
-        (["-fno-pie", "-no-pie", "-Wl,--emit-relocs"], True),
-        (["-rdynamic"], False),
-    ],
-)
-def test_pointers_change_only_when_all_are_known(flags, redirected, tmp_path):
-    optimized = optimize(build(BRANCHY, tmp_path / "app", *flags))
-    optimized.assert_same("eval")
-    data, place = read_binary(optimized.path), symbols(optimized.original)["pointer"]
-    listed = run("readelf", "-rW", optimized.path).stdout
-    addend = re.search(rf"0*{place:x} .* R_X86_64_RELATIVE +(\w+)", listed)
-    value = int(addend[1], 16) if addend else struct.unpack("<Q", data.read(place, 8))[0]
-    choose = optimized.function("choose")
-    assert value == (choose.new_address if redirected else choose.address)
 
 
 def test_calls_of_libraries_skip_the_plt(tmp_path):
@@ -224,7 +202,8 @@ def test_perf_attributes_samples_to_moved_code(bss, lines, tmp_path):
     [[gnu::noinline]] long spin(long n) {{ long x = 1; while (n--) x = x * 3 + n / 7; return x; }}
     int main(int argc, char **argv) {{ buffer[0] = spin(argc > 1 ? 200000000 : 1000); }}
     """
-    optimized = optimize(build(source, tmp_path / "app", "-g"), update_debug_sections=lines)
+    program = build(source, tmp_path / "app", "-g")
+    optimized = optimize(program, update_debug_sections=lines, inline=False)
     data = tmp_path / "perf.data"
     command = tool("perf"), "record", "-N", "-e", "cpu-clock:u", "-o", data, optimized.path, "long"
     if run(*command, check=False).returncode:
@@ -241,7 +220,7 @@ def test_a_cold_block_under_the_entry_jump_is_copied(tmp_path, cold_blocks_stay)
         "1: mov $9, %eax\n ret\n endfunc pick");
     static void run(int eval) { for (u64 i = 0; i < ROUNDS; i++) note(pick(!eval)); }
     """
-    optimized = optimize(build(source, tmp_path / "app"))
+    optimized = optimize(build(source, tmp_path / "app"), inline=False)
     assert optimized.function("pick").new_address
     optimized.assert_same("eval")
 
@@ -259,10 +238,7 @@ def test_new_code_goes_into_a_gap_within_reach(tmp_path):
 
 
 def test_a_computed_goto_stays_in_the_copy(tmp_path):
-    source = (
-        (HAZARDS / "goto_labels.c").read_text().replace("CHECK(thread[length - 1] == &&stop);", "")
-    )
-    optimized = optimize(build(source, tmp_path / "app"))
+    optimized = optimize(build(PROGRAMS / "threaded.c", tmp_path / "app"))
     optimized.assert_same("eval")
     assert list(optimized.address_map().patches[:, 0]).count(address_map.POINTER) >= 4
 

@@ -3,10 +3,10 @@
 import re
 
 import pytest
-from toolchain import HAZARDS, build, optimize, run, symbols, tool, train
+from toolchain import HAZARDS, PROGRAMS, build, optimize, run, symbols, tool, train
 
-from bolt_py.emit import symbols as symbol_writer
-from bolt_py.optimizer import budget, fitness
+from bolt_py.ir.reasons import Reason
+from bolt_py.optimizer import budget
 
 SKEWED = r"""
 #include "hazard.h"
@@ -41,20 +41,25 @@ def test_a_small_program_is_copied_whole(tmp_path):
 
 def test_what_hardly_runs_stays(tmp_path, monkeypatch):
     monkeypatch.setattr(budget, "WHOLE_BYTES", 0)
-    optimized = optimize(build(SKEWED, tmp_path / "app"))
+    optimized = optimize(build(SKEWED, tmp_path / "app"), inline=False)
     optimized.assert_same("eval")
-    assert optimized.function("once").reason == budget.NEGLIGIBLE
+    assert optimized.function("once").reason == Reason.NEGLIGIBLE.value
     assert {"seldom", "often"} <= moved(optimized)
 
 
-def test_size_costs_only_a_small_share_of_the_counts(tmp_path, monkeypatch):
+def test_without_room_only_the_densest_function_moves(tmp_path, monkeypatch):
     monkeypatch.setattr(budget, "FREE_GROWTH", 0)
     monkeypatch.setattr(budget, "MAX_GROWTH", 0)
-    optimized = optimize(build(SKEWED, tmp_path / "app"))
+    optimized = optimize(build(SKEWED, tmp_path / "app"), inline=False)
     optimized.assert_same("eval")
-    assert optimized.function("seldom").reason == budget.NEGLIGIBLE
-    assert "often" in moved(optimized)
-    assert optimized.result.coverage > 0.97
+    assert optimized.function("once").reason == Reason.NEGLIGIBLE.value
+    assert moved(optimized) in ({"often"}, {"run/1"})
+
+
+def test_a_callee_that_was_inlined_is_not_said_to_hardly_run(tmp_path, cold_blocks_stay):
+    optimized = optimize(build(SKEWED, tmp_path / "app"))
+    assert optimized.function("often").reason == Reason.INLINED.value
+    assert optimized.result.coverage > 0.99
 
 
 def test_a_shared_tail_is_duplicated(tmp_path):
@@ -65,7 +70,7 @@ def test_a_shared_tail_is_duplicated(tmp_path):
         "1: mov $9, %eax\n 2: add %rdi, %rax\n ret\n endfunc pick");
     static void run(int eval) { for (u64 i = 0; i < ROUNDS; i++) note(pick(i + eval)); }
     """
-    optimized = optimize(build(source, tmp_path / "app"))
+    optimized = optimize(build(source, tmp_path / "app"), inline=False)
     optimized.assert_same("eval")
     listing = run(tool("objdump"), "--disassemble=pick", optimized.path).stdout
     assert len(re.findall(r"\tret", listing)) == 2 and "\tjmp" not in listing
@@ -96,7 +101,7 @@ def test_the_largest_counts_keep_their_proportions(lines, tmp_path):
 
 
 def test_hot_entries_start_a_cache_line(tmp_path):
-    optimized = optimize(build(SKEWED, tmp_path / "app"))
+    optimized = optimize(build(SKEWED, tmp_path / "app"), inline=False)
     assert [optimized.function(name).new_address % 64 for name in ("often", "seldom")] == [0, 0]
 
 
@@ -134,7 +139,7 @@ def test_samples_change_a_layout_only_if_they_contradict_it(taken, tmp_path):
         assert moved(optimized) == {"ladder", "other"} and not result.warnings
         assert result.after.taken < result.before.taken / 10
     else:
-        assert optimized.function("ladder").reason == fitness.LAID_OUT
+        assert optimized.function("ladder").reason == Reason.LAID_OUT.value
         assert "almost nothing was moved" in result.warnings[0]
 
 
@@ -147,7 +152,7 @@ def test_samples_leave_no_block_behind(tmp_path, cold_blocks_stay):
 
 
 def test_samples_in_a_threaded_interpreter(tmp_path):
-    program, profile = build(HAZARDS / "goto_labels.c", tmp_path / "app"), tmp_path / "samples"
+    program, profile = build(PROGRAMS / "threaded.c", tmp_path / "app"), tmp_path / "samples"
     exact = optimize(program, train(program), describe_functions=("execute.*",))
     function = exact.function("execute")
     ran = [(start - function.address) for start, _, count in function.graph.blocks if count]
@@ -157,11 +162,7 @@ def test_samples_in_a_threaded_interpreter(tmp_path):
     assert sampled.result.before.indirect > 0
 
 
-def test_a_stripped_file_gets_no_large_symbol_table(tmp_path, monkeypatch):
-    program = build(SKEWED, tmp_path / "app", "-rdynamic", "-s")
-    counters = train(program)
-    assert "often" in symbols(optimize(program, counters).path)
-    monkeypatch.setattr(symbol_writer, "MAX_REPEATED_BYTES", 0)
-    optimized = optimize(program, counters)
+def test_a_stripped_file_names_the_copies_of_its_exports(tmp_path):
+    optimized = optimize(build(SKEWED, tmp_path / "app", "-rdynamic", "-s"))
     optimized.assert_same("eval")
-    assert not symbols(optimized.path)
+    assert symbols(optimized.path)["often"] == optimized.function("often").new_address

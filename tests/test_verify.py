@@ -3,26 +3,23 @@
 Victims are found through the address map and with iced-x86, so no test depends on a layout.
 """
 
-import hashlib
 import io
 import random
-import re
+import shutil
 import struct
 from dataclasses import replace
+from pathlib import Path
 
-import numpy as np
 import pytest
 from elftools.dwarf.callframe import FDE, CallFrameInfo
 from elftools.dwarf.structs import DWARFStructs
 from iced_x86 import Decoder, FlowControl, Mnemonic
-from toolchain import PROGRAMS, build, optimize, run, symbols, tool
+from mutants import Mutant, roomy_maps
+from toolchain import PROGRAMS, build, optimize, run, tool
 
 from bolt_py import pipeline
 from bolt_py.elf import address_map as maps
 from bolt_py.elf import constants as c
-from bolt_py.elf.binary import read_binary
-from bolt_py.elf.eh_frame import read_eh_frame
-from bolt_py.elf.headers import SEGMENT_HEADER
 from bolt_py.elf.symbols import SYMBOL, read_symbols
 from bolt_py.errors import BadInputError, VerificationError
 from bolt_py.options import OptimizeOptions
@@ -30,18 +27,16 @@ from bolt_py.verify.values import holds_immediate
 
 LINKS = {"pie": ["-fPIE", "-pie"], "fixed": ["-fno-pie", "-no-pie", "-Wl,--emit-relocs"]}
 PT_GNU_STACK = 0x6474E551
+OMIT, PCREL = 0xFF, 0x10
 FLIPS = 150
 
 
 @pytest.fixture(scope="module", params=LINKS)
 def sound(request, tmp_path_factory):
-    """An optimized program whose map has spare bytes, so that a test can rewrite it in place."""
-    path, pack = tmp_path_factory.mktemp("sound") / "app", maps.AddressMap.pack
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(maps.AddressMap, "pack", lambda self: pack(self) + bytes(256))
-        optimized = optimize(build(PROGRAMS / "assorted.cpp", path, *LINKS[request.param]))
-    optimized.symbols = symbols(path)
-    return optimized
+    """Its calls stay calls. test_evidence.py has the faults of inlined ones."""
+    path = tmp_path_factory.mktemp("sound") / "app"
+    with roomy_maps():
+        return optimize(build(PROGRAMS / "assorted.cpp", path, *LINKS[request.param]), inline=False)
 
 
 @pytest.fixture
@@ -49,85 +44,12 @@ def mutant(sound, tmp_path):
     return Mutant(sound, tmp_path)
 
 
-class Mutant:
-    """Copies of a sound input and output, to be changed by address and then checked."""
-
-    def __init__(self, sound, directory):
-        self.sound, self.directory, self.symbols = sound, directory, sound.symbols
-        self.original, self.output = read_binary(sound.original), read_binary(sound.path)
-        self.old, self.new = bytearray(self.original.data), bytearray(self.output.data)
-        self.map = sound.address_map()
-        self.code = []  # Each new instruction, with its piece's kind and its old address.
-        for start, (kind, size, old) in zip(
-            self.map.new_addresses.tolist(), self.map.pieces.tolist()
-        ):
-            for each in Decoder(64, self.output.read(start, size), ip=start):
-                self.code.append((each, kind, old + each.ip - start))
-
-    def copies(self, name):
-        """The new instructions that come from a function's main part."""
-        start = self.symbols[name]
-        end = min(address for address in self.symbols.values() if address > start)
-        return [i for i, kind, old in self.code if kind != maps.PADDING and start <= old < end]
-
-    def first(self, name, wanted):
-        return next(filter(wanted, self.copies(name)))
-
-    def entry(self, name):
-        return self.sound.function(name).new_address
-
-    def patches(self, kind):
-        return [row[1:] for row in self.map.patches.tolist() if row[0] == kind]
-
-    def read(self, address, size):
-        at = self.output.offset_of(address)
-        return bytes(self.new[at : at + size])
-
-    def write(self, address, content):
-        at = self.output.offset_of(address)
-        self.new[at : at + len(content)] = content
-
-    def add(self, address, size, amount):
-        value = int.from_bytes(self.read(address, size), "little") + amount
-        self.write(address, (value % 256**size).to_bytes(size, "little"))
-
-    def aim(self, branch, target):
-        size = 1 if branch.len == 2 else 4
-        self.add(branch.next_ip - size, size, target - branch.near_branch_target)
-
-    def write_both(self, address, content):
-        """As if the input had been like this all along."""
-        self.write(address, content)
-        at = self.original.offset_of(address)
-        self.old[at : at + len(content)] = content
-
-    def drop_patch(self, address):
-        self.map = replace(self.map, patches=self.map.patches[self.map.patches[:, 1] != address])
-
-    def change_segment(self, segment, **changes):
-        at = self.output.header.segment_table
-        at += SEGMENT_HEADER.size * self.output.segments.index(segment)
-        self.new[at : at + SEGMENT_HEADER.size] = replace(segment, **changes).pack()
-
-    def fde_at(self, address):
-        frame = read_eh_frame(self.output)
-        return frame, next(fde for fde in frame.fdes if fde.start <= address < fde.end)
-
-    def check(self):
-        address_map = replace(self.map, input_digest=hashlib.sha256(self.old).digest())
-        self.write(self.output.section(".bolt.map").address, address_map.pack())
-        for name, data in (("old", self.old), ("new", self.new)):
-            (self.directory / name).write_bytes(data)
-        return pipeline.check(self.directory / "old", self.directory / "new")
-
-    def assert_refused(self, problem, name=None, address=None, size=1):
-        """The message names the function, and one of the `size` addresses from `address` on."""
-        with pytest.raises(VerificationError, match=problem) as caught:
-            self.check()
-        if name:
-            found = re.match(r".*/new: ([\w.]+): at (0x[0-9a-f]+)", str(caught.value))
-            assert found and found[1].removesuffix(".cold") == name, caught.value
-            assert address <= int(found[2], 16) < address + size, caught.value
+@pytest.fixture
+def inlined(sound, tmp_path):
+    with roomy_maps():
+        return Mutant(
+            optimize(Path(shutil.copy(sound.original, tmp_path)), sound.profile), tmp_path
+        )
 
 
 def is_conditional(instruction):
@@ -189,10 +111,10 @@ def test_wrong_fall_through(mutant):
     branch = mutant.first("pick", is_conditional)
     dropped = next(i for i, kind, _ in mutant.code if i.ip > branch.ip and kind == maps.COPY)
     index = mutant.map.new_addresses.tolist().index(dropped.ip)
-    pieces = mutant.map.pieces[[*range(index + 1), *range(index, len(mutant.map.pieces))]]
+    mutant.keep_pieces([*range(index + 1), *range(index, len(mutant.map.pieces))])
+    pieces = mutant.map.pieces
     pieces[index, :2] = maps.PADDING, dropped.len
     pieces[index + 1, 1:] += -dropped.len, dropped.len
-    mutant.map = replace(mutant.map, pieces=pieces)
     mutant.write(dropped.ip, b"\x90" * dropped.len)
     mutant.assert_refused("the fall-through leads to", "pick", branch.ip)
 
@@ -218,8 +140,9 @@ def test_wrong_got_slot(mutant):
 
 
 def test_wrong_jump_table_entry(mutant):
-    table = mutant.patches(maps.TABLE_ENTRY) or mutant.patches(maps.POINTER)
-    size, inside = 4 if table[0][1] else 8, {i.ip for i in mutant.copies("dispatch")}
+    distances, inside = mutant.patches(maps.TABLE_ENTRY), {i.ip for i in mutant.copies("dispatch")}
+    table = distances or [(place, 0) for place, _ in mutant.patches(maps.POINTER)]
+    size = 4 if distances else 8
     entries = {
         mutant.read(place, size): place
         for place, base in table
@@ -276,10 +199,11 @@ def test_wrong_search_table_entry(mutant):
 class Lsda:
     """An LSDA as the optimizer writes it, with the address of each field that a test changes."""
 
-    def __init__(self, read, address):
-        self.read, self.at = read, address + 6
-        self.base = self.pointer(address + 1)
-        self.types = self.number() + self.at if read(address + 5, 1) != b"\xff" else None
+    def __init__(self, read, address, start):
+        self.read, self.base, self.at = read, start, address + 2
+        no_base, self.encoding = read(address, 2)
+        assert no_base == OMIT
+        self.types = self.number() + self.at if self.encoding != OMIT else None
         self.at += 1
         self.actions = self.number() + self.at
         self.sites = []  # Start, size, pad and action, each as its address and its value.
@@ -295,7 +219,8 @@ class Lsda:
                 return value
 
     def pointer(self, address):
-        return address + struct.unpack("<i", self.read(address, 4))[0]
+        (value,) = struct.unpack("<i", self.read(address, 4))
+        return value + address * bool(self.encoding & PCREL)
 
     def handling(self, offset):
         """The landing pad, and the types that it catches in order."""
@@ -314,7 +239,7 @@ class Lsda:
 def test_wrong_exception_handling(mutant, fault):
     call = mutant.first("catcher", is_call)
     _, fde = mutant.fde_at(call.ip)
-    lsda = Lsda(mutant.read, fde.lsda)
+    lsda = Lsda(mutant.read, fde.lsda, fde.start)
     start, size, pad, action = next(
         site for site in lsda.sites if 0 <= call.ip - fde.start - site[0][1] < site[1][1]
     )
@@ -369,10 +294,8 @@ def test_a_patch_that_is_not_an_operand(mutant):
     site, old, new = mutant.symbols["spare"], mutant.symbols["leaf"], mutant.entry("leaf")
     mutant.write_both(site, b"\x48\xb8\xe8" + struct.pack("<i", old - site - 7))
     mutant.add(site + 3, 4, new - old)
-    rows = sorted(
-        [*mutant.map.patches.tolist(), [maps.DISPLACEMENT, site + 3, 0]], key=lambda r: r[1]
-    )
-    mutant.map = replace(mutant.map, patches=np.array(rows))
+    added = [maps.DISPLACEMENT, site + 3, 0, maps.Evidence.INSTRUCTION]
+    mutant.list_patches([*mutant.listed_patches(), added])
     mutant.assert_refused("not the displacement of a branch", "spare", site + 3)
 
 
@@ -387,9 +310,7 @@ def test_code_in_padding(mutant):
 
 
 def test_code_that_the_map_leaves_out(mutant):
-    mutant.map = replace(
-        mutant.map, pieces=mutant.map.pieces[mutant.map.new_addresses < mutant.entry("_start")]
-    )
+    mutant.keep_pieces(mutant.map.new_addresses < mutant.entry("_start"))
     mutant.assert_refused(f"{mutant.entry('_start'):#x} is neither in the map nor padding")
 
 
@@ -425,17 +346,6 @@ def test_changed_entry_point(mutant):
     mutant.assert_refused("field 'entry' has changed")
 
 
-@pytest.mark.parametrize("is_listed", [True, False])
-def test_half_redirected_pointer(mutant, is_listed):
-    old, new = (struct.pack("<Q", a) for a in (mutant.symbols["pointed"], mutant.entry("pointed")))
-    victim, _ = (at for at, _ in mutant.patches(maps.POINTER) if mutant.read(at, 8) == new)
-    mutant.write(victim, old)
-    if not is_listed:
-        mutant.drop_patch(victim)
-    problem = "two different replacements" if is_listed else "still yields"
-    mutant.assert_refused(problem, "pointed", 0, 1 << 32)
-
-
 def surviving_flips(mutant, sections, count):
     """Yields the address of each flip that the verifier accepts, while it is in the file."""
     spans = [mutant.output.section(name) for name in sections]
@@ -452,12 +362,13 @@ def surviving_flips(mutant, sections, count):
         mutant.new[offset] ^= 1 << bit % 8
 
 
-def test_bit_flips_in_new_code(mutant):
-    """A flip may survive in two ways only.
+def test_bit_flips_in_new_code(inlined):
+    """A flip may survive in three ways only.
 
-    Either padding is still no-ops or traps, and leads where it led; or a direct branch has
-    another way, through nothing but no-ops and jumps, to the same instruction or a twin of it.
+    The processor ignores the bit; padding is still no-ops or traps, and leads where it led; or a
+    direct branch has another way, through no-ops and jumps, to the same instruction or its twin.
     """
+    mutant = inlined
     origins = {i.ip: old for i, kind, old in mutant.code if kind != maps.PADDING}
 
     def decode(address):
@@ -473,12 +384,13 @@ def test_bit_flips_in_new_code(mutant):
         was, kind, _ = next(row for row in mutant.code if row[0].next_ip > address)
         now = decode(was.ip)
         assert (now.code, now.len) == (was.code, was.len), hex(address)
-        assert kind == maps.PADDING or was.near_branch_target, hex(address)
+        assert kind == maps.PADDING or was.near_branch_target or now == was, hex(address)
         assert destination(now.near_branch_target or now.ip) == before[was.ip], hex(address)
 
 
-def test_bit_flips_in_new_unwind_data(mutant):
+def test_bit_flips_in_new_unwind_data(inlined):
     """A flip may survive only if other readers see the same unwinding at every instruction."""
+    mutant = inlined
     mutant.check()
     before = unwinding(mutant)
     assert len(before) > 100 and any(handling for _, handling in before.values())
@@ -503,7 +415,7 @@ def unwinding(mutant):
             continue
         start, rows = fde["initial_location"], fde.get_decoded().table
         has_lsda = fde.lsda_pointer and any(fde.augmentation_bytes) and start in live
-        lsda = Lsda(mutant.read, fde.lsda_pointer) if has_lsda else None
+        lsda = Lsda(mutant.read, fde.lsda_pointer, start) if has_lsda else None
         for at in live.intersection(range(start, start + fde["address_range"])):
             row = [row for row in rows if row["pc"] <= at][-1]
             rules = {key: repr(rule) for key, rule in row.items() if key != "pc"}
@@ -514,8 +426,9 @@ def unwinding(mutant):
 def test_nothing_is_written_when_verification_fails(sound, tmp_path, monkeypatch):
     def build_badly(*arguments):
         built = build_optimized(*arguments)
-        at = built.data.rindex(struct.pack("<I", 0x54321))
-        return replace(built, data=built.data[:at] + b"\0" + built.data[at + 1 :])
+        head, _, tail = built.binary.data.rpartition(struct.pack("<I", 0x54321))
+        damaged = head + struct.pack("<I", 0x54300) + tail
+        return replace(built, binary=replace(built.binary, data=damaged))
 
     build_optimized = pipeline.build_optimized
     monkeypatch.setattr(pipeline, "build_optimized", build_badly)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from bolt_py import pipeline
-from bolt_py.elf.address_map import MAP_MAGIC, find_marked_segment, parse_address_map
+from bolt_py.elf.address_map import COUNTERS_MAGIC, MAP_MAGIC, find_marked_segment, read_address_map
 from bolt_py.elf.binary import read_binary
 from bolt_py.options import InstrumentOptions, OptimizeOptions
 
@@ -78,9 +78,10 @@ class Optimized:
 
     def address_map(self):
         binary = read_binary(self.path)
-        return parse_address_map(
-            binary.reader(find_marked_segment(binary, MAP_MAGIC).address, "map")
+        tables = find_marked_segment(binary, MAP_MAGIC) or find_marked_segment(
+            binary, COUNTERS_MAGIC
         )
+        return read_address_map(binary, tables)
 
     def assert_same(self, *arguments):
         assert run(self.path, *arguments).stdout == run(self.original, *arguments).stdout

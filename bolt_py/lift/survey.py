@@ -5,7 +5,6 @@ guesses: every byte is tried as the start of a reference. Guesses err towards to
 only costs a patch here and there. The large code model's distances from the GOT are guesses too.
 """
 
-import re
 from dataclasses import dataclass, fields
 from enum import IntEnum
 from functools import partial
@@ -26,8 +25,6 @@ from bolt_py.workers import Workers
 
 ENTRY_ZONE = 9  # An endbr64 and a jump.
 GUESS_CHUNK = 1 << 20
-# A movabs of a number that would fit in 32 bits.
-DISTANCE = re.compile(rb"[\x48\x49](?=[\xb8-\xbf](.{4}(?:\0{4}|\xff{4})))", re.DOTALL)
 
 
 class Use(IntEnum):
@@ -217,10 +214,13 @@ def _guess_from_got(binary: Binary) -> Ints:
     """With -mcmodel=large, code adds a constant to its own address to find the GOT, and another
     to the GOT's to find a function. Neither changes, so the addresses must not.
     """
-    found = (
-        number for area in binary.code_areas for number in DISTANCE.findall(binary.content(area))
-    )
-    distances = np.frombuffer(b"".join(found), "<i8")
+    found = []
+    for area in binary.code_areas:  # A movabs of a number that would fit in 32 bits.
+        byte = np.frombuffer(binary.data, np.uint8, area.size, area.offset)
+        at = np.flatnonzero(byte[:-9] & 0xFE == 0x48)
+        numbers = windows(binary.data, "<i8")[area.offset + at[byte[at + 1] & 0xF8 == 0xB8] + 2]
+        found.append(numbers[(numbers >> 32 == 0) | (numbers >> 32 == -1)].astype(np.int64))
+    distances = joined(found)
     tables = [section.address for section in map(binary.section, (".got", ".got.plt")) if section]
     tables.append(binary.dynamic.get(c.DT_PLTGOT, 0) % (1 << 62))
     return distinct(*(table + sign * distances for table in tables for sign in (1, -1)))

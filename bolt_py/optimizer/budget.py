@@ -54,27 +54,28 @@ def allot_room(
     )
     traffic = {index: records.traffic[index] * inlining.shares.get(index, 1) for index in movable}
     sizes = {index: program.size_of(index) for index in traffic}
+    by_size = sorted(sizes, key=lambda index: -traffic[index] / sizes[index])
     if not policy.trusts_zero:  # Samples prove nothing cold, so each function is copied whole.
-        order = sorted(sizes, key=lambda index: -traffic[index] / sizes[index])
-        return Allotment(size, limit, is_strict, room, order, set(order))
+        return Allotment(size, limit, is_strict, room, by_size, set(by_size))
     least = _find_least_count(records, inlining, room)
     costs = _estimate_costs(records, inlining, sizes, least)
-    order = sorted(sizes, key=lambda index: -traffic[index] / costs[index])
     spare = min(WHOLE_BYTES, max(WHOLE_SHARE * room, room - sum(costs.values())))
     whole = set()
-    for index in sorted(sizes, key=lambda index: -traffic[index] / sizes[index]):
+    for index in by_size:
         if spare <= 0:
             break
         whole.add(index)
         spare -= max(sizes[index] / 2, sizes[index] - costs[index])
-    allowance, total = NEGLIGIBLE_SHARE * sum(traffic.values()), sum(costs.values())
-    while len(order) > MIN_LIFTED and (total > SURPLUS * room):
-        total -= costs[order.pop()]
-    while (
-        len(order) > 1
-        and order[-1] not in whole
-        and (allowance := allowance - traffic[order[-1]]) >= 0
-    ):
+    allowance = NEGLIGIBLE_SHARE * sum(traffic.values())
+    for index in reversed(by_size[max(1, len(whole)) :]):  # Lifting takes time by the whole size.
+        if (allowance := allowance - traffic[index]) < 0:
+            break
+        del costs[index]
+    order, total = (
+        sorted(costs, key=lambda index: -traffic[index] / costs[index]),
+        sum(costs.values()),
+    )
+    while len(order) > MIN_LIFTED and total > SURPLUS * room:
         total -= costs[order.pop()]
     return Allotment(size, limit, is_strict, room, order, whole, least)
 

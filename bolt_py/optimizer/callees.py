@@ -32,6 +32,7 @@ from bolt_py.workers import Workers
 MIN_TARGET_SHARE = 0.6  # Of an indirect call's counts, for a guard to pay.
 RARE_SHARE = 1 / 500  # Of a callee's entries: blocks below it stay out of the caller.
 MAX_ESCAPE_SHARE = 0.01  # Runs that leave inlined code end in a return that is mispredicted.
+MIN_BYTES_PER_EDGE = 7
 MAX_CALLEE_BYTES = 20_000  # Larger functions are not even lifted.
 
 
@@ -49,14 +50,27 @@ def choose_inlining(
             selection.pin_of(caller) or selection.pin_of(call.callee)
         ):
             hot[caller].append(call)
-    wanted = sorted({call.callee for own in hot.values() for call in own})
-    wanted = [index for index in wanted if program.size_of(index) <= MAX_CALLEE_BYTES]
     most: dict[int, int] = defaultdict(int)  # Of one site's calls, by callee.
     for call in (call for own in hot.values() for call in own):
         most[call.callee] = max(most[call.callee], call.calls)
+    wanted = [
+        index
+        for index in sorted(most)
+        if _may_pay(program, records, index, most[index], least_gain)
+    ]
     work = partial(_describe_batch, permits, records, policy, least_gain, most)
     found = workers.map("Weighing calls", work, wanted, [*map(program.size_of, wanted)])
     return plan_inlining(hot, {index: each for batch in found for index, each in batch}, least_gain)
+
+
+def _may_pay(program: Program, records: Records, index: int, calls: int, least_gain: float) -> bool:
+    """Judged from its records alone, since lifting is slow. It errs towards yes."""
+    rows = records.rows[slice(*records.spans[index])]
+    entries = max(1, int(rows[rows[:, 1] == program.regions.all[index].start, 2].sum()))
+    is_own = np.abs(rows[:, 1] - rows[:, 0]) < program.size_of(index)
+    size = MIN_BYTES_PER_EDGE * int((rows[is_own, 2] >= RARE_SHARE * entries).sum())
+    is_small = program.size_of(index) <= MAX_CALLEE_BYTES
+    return is_small and gain_of(calls, calls / entries, size, False) >= least_gain
 
 
 def _find_calls(program: Program, records: Records) -> tuple[list[tuple[int, Call]], int]:

@@ -1,7 +1,10 @@
 """The verifier's entry point: one call for each thing that it establishes."""
 
 import hashlib
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from bolt_py.arrays import distinct
 from bolt_py.elf import address_map as maps
@@ -16,7 +19,7 @@ from bolt_py.verify.functions import read_functions
 from bolt_py.verify.guards import check_guards
 from bolt_py.verify.headers import check_headers, check_with_lief
 from bolt_py.verify.image import Evictions, check_image
-from bolt_py.verify.inlining import check_inlining
+from bolt_py.verify.inlining import check_inlining, check_resumes
 from bolt_py.verify.old_code import check_old_code, check_stale_copies, read_code_patches
 from bolt_py.verify.old_instructions import OldInstructions
 from bolt_py.verify.patches import (
@@ -25,6 +28,7 @@ from bolt_py.verify.patches import (
     check_table_entries,
     read_pointer_patches,
 )
+from bolt_py.verify.return_addresses import check_callees
 from bolt_py.verify.subject import Subject
 from bolt_py.verify.unwind import check_unwinding
 from bolt_py.verify.values import Redirections, check_agreement, check_stale_data
@@ -36,10 +40,7 @@ class Verified:
     """How much was checked."""
 
     instructions: int  # Of the new code, without padding.
-    branches: int  # Its direct jumps and calls.
     patches: int
-    redirected: int  # Addresses whose value has changed.
-    fdes: int  # New ones.
 
 
 def verify(original: Binary, output: Binary, workers: Workers) -> Verified:
@@ -62,25 +63,29 @@ def _check(subject: Subject, workers: Workers) -> Verified:
     pointers = read_pointer_patches(subject, evictions)
     flow = Flow(subject, code, dict(zip(pointers.new.tolist(), pointers.old.tolist())))
     old = OldInstructions(flow)
-    check_guards(flow, old)  # Before the flow: it marks code that nothing may jump into.
-    check_flow(flow)
-    if counting:
-        check_counted_flow(flow, *counting)
+    # These two prepare the others: they mark what nothing may jump into, and return addresses.
+    check_guards(flow, old)
+    check_resumes(flow, old)
     in_code = Redirections.join([operands, read_code_patches(flow)])
-    redirected = _check_patches(flow, evictions, in_code, pointers, workers)
-    if subject.map.version > 1:  # Version 1 has neither.
-        check_evidence(flow, old, in_code, workers)
-        check_inlining(flow, old, workers)
-    tables = read_tables(subject)
-    frame = check_frames(subject, tables)
-    check_unwinding(flow, frame, tables, workers)
-    return Verified(
-        instructions=int((code.role != maps.PADDING).sum()),
-        branches=int(code.listing.is_branch.sum()),
-        patches=len(subject.map.patches),
-        redirected=redirected,
-        fdes=len(frame.fdes),
-    )
+    inner = Workers(max(1, (workers.count or len(os.sched_getaffinity(0))) // 3))
+    checks: list[Callable[[], object]] = [
+        partial(check_flow, flow),
+        partial(_check_patches, flow, evictions, in_code, pointers, inner),
+        partial(_check_unwind_data, flow, inner),
+    ]
+    if counting:
+        checks.append(partial(check_counted_flow, flow, *counting))
+    if subject.map.version > 1:  # Version 1 records no evidence, and has no inlining.
+        checks.append(partial(check_evidence, flow, old, in_code, inner))
+        checks += [partial(check_callees, flow, old), partial(check_inlining, flow, old, inner)]
+    sizes = [(subject.code_end - subject.map.code_address) // 2] * len(checks)
+    list(workers.map("Checking", lambda batch: [bool(check()) for check in batch], checks, sizes))
+    return Verified(int((code.role != maps.PADDING).sum()), len(subject.map.patches))
+
+
+def _check_unwind_data(flow: Flow, workers: Workers) -> None:
+    tables = read_tables(flow.subject)
+    check_unwinding(flow, check_frames(flow.subject, tables), tables, workers)
 
 
 def _check_patches(
@@ -89,8 +94,7 @@ def _check_patches(
     in_code: Redirections,
     pointers: Redirections,
     workers: Workers,
-) -> int:
-    """Returns the number of redirected addresses."""
+) -> None:
     subject = flow.subject
     check_entries(flow)
     check_table_entries(flow, evictions)
@@ -105,7 +109,6 @@ def _check_patches(
     check_stale_copies(flow, redirected)
     check_stale_data(subject, redirected)
     check_old_code(subject, redirected, workers)
-    return len(redirected)
 
 
 def _pair_up(original: Binary, output: Binary) -> Subject:

@@ -10,7 +10,6 @@ from bolt_py.elf.relocations import DynamicRelocations, read_dynamic_relocations
 from bolt_py.verify.flow import Flow
 from bolt_py.verify.labels import check_labels
 from bolt_py.verify.old_instructions import OldInstructions
-from bolt_py.verify.return_addresses import check_callees
 from bolt_py.verify.subject import Subject
 from bolt_py.verify.values import Redirections
 from bolt_py.workers import Workers
@@ -52,7 +51,6 @@ def check_evidence(
     words = _word_places(subject, relocations)
     _check_vtables(subject, relocations, words)
     check_labels(flow, old, words, workers)
-    check_callees(flow, old)
 
 
 def _word_places(subject: Subject, relocations: DynamicRelocations) -> Ints:

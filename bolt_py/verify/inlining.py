@@ -22,14 +22,24 @@ from bolt_py.verify.old_instructions import (
     read_instructions,
 )
 from bolt_py.verify.return_addresses import walk_stack
-from bolt_py.verify.subject import Subject
+from bolt_py.verify.subject import Subject, read_integers
 from bolt_py.workers import Workers
 
 CALL_WEIGHT = 200  # As much work as so many bytes of code.
-DROP_WORD, NOP = bytes.fromhex("488d642408"), b"\x90"
+DROP_WORD, NOP = bytes.fromhex("488d642408"), 0x90
 FEATURES, SHADOW_STACK = (0xC0000002).to_bytes(4, "little") + (4).to_bytes(4, "little"), 2
 MAX_STEPS, LOOK_AHEAD = 2000, 8
 GUARDED = Register(R11, 8)
+
+
+def check_resumes(flow: Flow, old: OldInstructions) -> None:
+    """Each no-op then stands for its call's last byte, which is where unwinders look."""
+    subject, code = flow.subject, flow.code
+    rows = np.flatnonzero(code.role == maps.RESUME)
+    places = code.listing.address[rows]
+    is_nop = (read_integers(subject.output, places, "u1") == NOP) & (code.listing.size[rows] == 1)
+    subject.require(is_nop, places, "the no-op before a return address is not one")
+    code.old[rows] = ints([old.at(site).end - 1 for site in code.old[rows].tolist()])
 
 
 def check_inlining(flow: Flow, old: OldInstructions, workers: Workers) -> None:
@@ -62,9 +72,6 @@ def check_inlining(flow: Flow, old: OldInstructions, workers: Workers) -> None:
         & (flow.context_at(pushed) == own)
     )
     subject.require(sound, sites, "the return address does not follow its call's no-op")
-    flow.code.old[np.searchsorted(flow.code.listing.address, pushed - 1)] = (
-        returns - 1
-    )  # Unwinders look there.
 
     inner = flow.context_at(ends)
     table = np.vstack([[0, 0], subject.map.inlined])
@@ -77,11 +84,6 @@ def check_inlining(flow: Flow, old: OldInstructions, workers: Workers) -> None:
     )
     _check_returns(flow, old, callee_of, return_of, workers)
     _check_contexts(flow, table[:, 0])
-    for piece in np.flatnonzero(kinds == maps.RESUME).tolist():
-        if subject.read_piece(piece) != NOP:
-            raise subject.error_at(
-                int(starts[piece]), "the no-op before a return address is not one"
-            )
 
 
 def _is_marked_for_shadow_stack(subject: Subject) -> bool:

@@ -96,9 +96,11 @@ def _scan(subject: Subject, redirected: Ints, spans: list[tuple[int, int]]) -> I
         found.append(low + near[_lands(subject, low + near + 5 + word[near + 1])])
         operands = at[form == MODRM]
         targets = low + operands + 5 + word[operands + 1]
+        is_lea = before[form == MODRM] == LEA_OPCODE
+        may_read = ~is_lea & (subject.map.version > 1)
         for immediate_size in (0, 1, 2, 4):
             found.append(low + operands[_lands(subject, targets + immediate_size)])
-        is_lea = before[form == MODRM] == LEA_OPCODE
+            found.append(low + operands[may_read & _lands(subject, targets + immediate_size + 1)])
         found.append(low + operands[is_lea][find(redirected, targets[is_lea]) >= 0])
         if len(redirected) and not subject.original.is_position_independent:
             numbers = word[: high - low]
@@ -168,6 +170,8 @@ def _is_overwritten(subject: Subject, addresses: Ints) -> Bools:
 
 def _check_references(subject: Subject, redirected: Ints, code: x86.Listing) -> None:
     lands = (code.is_branch | code.uses_rip) & subject.inside_entry_patch(code.target)
+    is_read = code.uses_rip & (code.kind != x86.LEA) & (subject.map.version > 1)
+    lands |= is_read & (find(subject.entry_patches, code.target) >= 0)
     if lands.any():
         site, target = int(code.address[lands][0]), int(code.target[lands][0])
         raise subject.error_at(target, f"the instruction at {site:#x} lands inside the entry patch")

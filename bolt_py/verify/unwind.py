@@ -40,13 +40,17 @@ class Timeline:
 
     addresses: list[int] = field(default_factory=lambda: [NOWHERE])
     values: list[int] = field(default_factory=lambda: [-1])
+    _arrays: tuple[Ints, Ints] | None = None  # Made at the first question; nothing is added later.
 
     def add(self, address: int, value: int) -> None:
         self.addresses.append(address)
         self.values.append(value)
 
     def at(self, addresses: Ints) -> Ints:
-        return ints(self.values)[np.searchsorted(self.addresses, addresses, side="right") - 1]
+        if self._arrays is None:
+            self._arrays = ints(self.addresses), ints(self.values)
+        starts, values = self._arrays
+        return values[np.searchsorted(starts, addresses, side="right") - 1]
 
 
 @dataclass

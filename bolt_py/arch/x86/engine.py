@@ -88,3 +88,12 @@ def split_instructions(code: bytes) -> list[bytes]:
     raw = _decode(code, 0, 0)
     sizes = memoryview(raw).cast("H")[_INSN.size.offset // 2 :: RECORD.itemsize // 2]
     return [code[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
+
+
+def identify(code: bytes) -> tuple[int, int]:
+    """The id and the size of the first instruction, or zeros."""
+    raw = _decode(code, 0, 1)
+    if raw and _IS_TRAP[_INSN.from_buffer_copy(raw).id]:
+        raw = next(read_records(code, 0, 1), b"")
+    record = _INSN.from_buffer_copy(raw) if raw else None
+    return (record.id, record.size) if record else (0, 0)

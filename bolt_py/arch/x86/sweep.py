@@ -11,7 +11,7 @@ from functools import cache
 
 import numpy as np
 
-from bolt_py.arch.x86.engine import MAX_INSTRUCTION_SIZE, RECORD, read_records
+from bolt_py.arch.x86.engine import MAX_INSTRUCTION_SIZE, RECORD, identify, read_records
 from bolt_py.arrays import Bools, Bytes, Ints, ints, joined, windows
 
 MAX_PREFIXES = 7
@@ -146,7 +146,5 @@ def _ask_for_heads(code: bytes, starts: Ints, lengths: Bytes) -> Ints:
 @cache
 def _ask(low: int, high: int) -> int:
     """Decode a head followed by zeros. Returns the id times 16 plus the size; 0 if it is bad."""
-    for raw in read_records((low | high << 64).to_bytes(16, "little"), 0, 1):
-        (record,) = np.frombuffer(raw, RECORD)
-        return int(record["id"]) << 4 | int(record["size"])
-    return 0
+    identity, size = identify((low | high << 64).to_bytes(16, "little"))
+    return identity << 4 | size

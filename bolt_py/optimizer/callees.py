@@ -1,13 +1,14 @@
 """Finding the hot calls, and what it would take to inline each of their callees."""
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 
 import networkx as nx
 import numpy as np
 
 from bolt_py.arch.x86 import decode as x86
-from bolt_py.arrays import find
+from bolt_py.arrays import Ints, find, ints, joined
 from bolt_py.ir.body import Counts
 from bolt_py.ir.function import Function
 from bolt_py.lift.program import Program
@@ -33,6 +34,8 @@ MIN_TARGET_SHARE = 0.6  # Of an indirect call's counts, for a guard to pay.
 RARE_SHARE = 1 / 500  # Of a callee's entries: blocks below it stay out of the caller.
 MAX_ESCAPE_SHARE = 0.01  # Runs that leave inlined code end in a return that is mispredicted.
 MIN_BYTES_PER_EDGE = 7
+WELL_SAMPLED = 20
+MAX_SAMPLED_BYTES = 300  # From samples a callee is inlined whole, so it must be small.
 MAX_CALLEE_BYTES = 20_000  # Larger functions are not even lifted.
 
 
@@ -42,7 +45,8 @@ def choose_inlining(
     program = permits.program
     if not policy.options.inline or permits.has_shadow_stack:
         return InliningPlan()
-    calls, total = _find_calls(program, records)
+    rows = records.calls if policy.trusts_zero else _infer_calls(permits, records, workers)
+    calls, total = _find_calls(program, rows)
     least_gain = inline_hot_calls.MIN_GAIN * total
     hot: dict[int, list[Call]] = defaultdict(list)
     for caller, call in calls:
@@ -60,11 +64,18 @@ def choose_inlining(
     ]
     work = partial(_describe_batch, permits, records, policy, least_gain, most)
     found = workers.map("Weighing calls", work, wanted, [*map(program.size_of, wanted)])
-    return plan_inlining(hot, {index: each for batch in found for index, each in batch}, least_gain)
+    plan = plan_inlining(hot, {index: each for batch in found for index, each in batch}, least_gain)
+    return plan if policy.trusts_zero else replace(plan, shares={})  # Other callers may be unseen.
 
 
 def _may_pay(program: Program, records: Records, index: int, calls: int, least_gain: float) -> bool:
     """Judged from its records alone, since lifting is slow. It errs towards yes."""
+    if records.are_samples:
+        return (
+            index in records.spans
+            and program.parts_of(index)[0].end - program.parts_of(index)[0].start
+            <= MAX_SAMPLED_BYTES
+        )
     rows = records.rows[slice(*records.spans[index])]
     entries = max(1, int(rows[rows[:, 1] == program.regions.all[index].start, 2].sum()))
     is_own = np.abs(rows[:, 1] - rows[:, 0]) < program.size_of(index)
@@ -73,9 +84,21 @@ def _may_pay(program: Program, records: Records, index: int, calls: int, least_g
     return is_small and gain_of(calls, calls / entries, size, False) >= least_gain
 
 
-def _find_calls(program: Program, records: Records) -> tuple[list[tuple[int, Call]], int]:
+def _infer_calls(permits: Permits, records: Records, workers: Workers) -> Ints:
+    """Rows of site, target and count, for the direct calls of the well-sampled functions."""
+
+    def infer(batch: list[int]) -> Ints:
+        found = lift_counted(permits, records, batch)[0].values()
+        return ints([n for _, counts in found for call in counts.calls for n in call])
+
+    wanted = [index for index, weight in records.weights.items() if weight >= WELL_SAMPLED]
+    sizes = [*map(permits.program.size_of, wanted)]
+    return joined(list(workers.map("Inferring calls", infer, wanted, sizes))).reshape(-1, 3)
+
+
+def _find_calls(program: Program, calls: Ints) -> tuple[list[tuple[int, Call]], int]:
     """Each call with its caller, and the number of all calls. An indirect one has one target."""
-    sites, targets, counts = records.calls.T
+    sites, targets, counts = calls.T
     offsets, byte = (
         program.binary.offsets_of(sites, 4),
         np.frombuffer(program.binary.data, np.uint8),
@@ -103,7 +126,7 @@ def _describe_batch(
     for index, (function, counts) in lift_counted(permits, records, batch)[0].items():
         if not counts.entries or not inlining.may_be_inlined(permits, function):
             continue
-        blocks, escapes = _choose_blocks(function, counts)
+        blocks, escapes = _choose_blocks(function, counts, policy)
         size = sum(function.blocks[n].end - function.blocks[n].start for n in blocks)
         if least_gain and escapes > MAX_ESCAPE_SHARE * counts.entries:
             continue
@@ -116,10 +139,10 @@ def _describe_batch(
     return found
 
 
-def _choose_blocks(function: Function, counts: Counts) -> tuple[list[int], int]:
+def _choose_blocks(function: Function, counts: Counts, policy: Policy) -> tuple[list[int], int]:
     """The blocks to inline, and how many runs leave them other than by a return."""
     blocks, end = function.blocks, function.parts[0].end
-    least = max(1, RARE_SHARE * counts.entries)
+    least = max(1, RARE_SHARE * counts.entries) * policy.trusts_zero
     chosen = {0} | {
         n
         for n, count in enumerate(counts.blocks)

@@ -1,7 +1,7 @@
 """Code whose place the program learns, or changes, through a return address."""
 
 from collections.abc import Iterator
-from enum import IntEnum
+from enum import IntFlag
 
 import numpy as np
 
@@ -29,31 +29,31 @@ MAX_STEPS = 500  # Instructions along which a return address is followed.
 WALKER_DEPTH = 2  # Calls from a function to one that may replace its return address.
 
 
-class Use(IntEnum):
-    """What becomes of a return address, from the most harmless on."""
+class Use(IntFlag):
+    """What becomes of a return address."""
 
     NONE = 0
     RECORDED = 1  # It is stored or passed on, as for a log.
     RETURNED = 2
-    USED = 3  # It is changed, read through, compared or computed with.
+    USED = 4  # It is changed, read through, compared or computed with.
 
 
 def callers_of_return_users(program: Program) -> Iterator[Range]:
     """Such a callee may read what follows the call, return past it, or look the address up.
 
-    One that only records it leaves its callers free. One that returns it does so if they only
-    record it, and the program does not hold their own address, to compare it with.
+    If the address is only recorded, the caller is free unless the program could compare the two.
     """
     regions, rows = program.regions, program.survey.relative
     rows = rows[rows.use == CALLED]
     uses = _find_uses(program)[regions.locate(rows.target)]
     held = distinct(program.taken_addresses, program.pointers.held, program.labels.listed.target)
-    is_held = find(held, regions.starts[program.owners_of(rows.end - 1)]) >= 0
-    for end, use, is_known in zip(*(c[uses > 0].tolist() for c in (rows.end, uses, is_held))):
-        if use == Use.RETURNED:
-            use = _follow(program, end, Register(RAX, 8))
-            use = Use.USED if is_known and use != Use.NONE else use
-        if use == Use.USED:
+    callers, symbols = regions.starts[program.owners_of(rows.end - 1)], program.dynamic_symbols
+    # An exported function's address is taken for `dlsym`, and `dladdr` names its copy too.
+    is_held = (find(held, callers) >= 0) & ~np.isin(callers, symbols.values)
+    for end, use, is_comparable in zip(*(c[uses > 0].tolist() for c in (rows.end, uses, is_held))):
+        if use & Use.RETURNED:
+            use = use & ~Use.RETURNED | _follow(program, end, Register(RAX, 8))
+        if use & Use.USED or (use and is_comparable):
             yield end - 1, end, Pin(Reason.RETURN_ADDRESS_USED, end)
 
 
@@ -64,21 +64,21 @@ def _find_uses(program: Program) -> Ints:
     for site, owner in zip(
         survey.return_uses.tolist(), program.owners_of(survey.return_uses).tolist()
     ):
-        if uses[owner] < Use.USED:
+        if not uses[owner] & Use.USED:
             (raw, *_) = split_instructions(program.binary.read(site, 15)) or [b""]
             mnemonic, operands, *_ = read_operation(raw)
             is_load = (
                 mnemonic == "mov" and isinstance(operands[1], Memory) and operands[1].size == 8
             )
             found = _follow(program, site + len(raw), operands[0]) if is_load else Use.USED
-            uses[owner] = max(uses[owner], found, Use.RECORDED)
+            uses[owner] |= found
     for index in np.flatnonzero(uses).tolist():
         if stub := regions.addresses.get(f"{regions.all[index].name}@PLT"):
             uses[regions.index_at(stub)] = uses[index]
     rows = survey.relative[find(survey.tail_calls, survey.relative.end) >= 0]
     sources, targets = program.owners_of(rows.end - 1), regions.locate(rows.target)
-    while (grows := uses[targets] > uses[sources]).any():
-        np.maximum.at(uses, sources[grows], uses[targets[grows]])
+    while (grows := uses[targets] & ~uses[sources] != 0).any():
+        np.bitwise_or.at(uses, sources[grows], uses[targets[grows]])
     return uses
 
 
@@ -111,9 +111,9 @@ def _follow(program: Program, start: int, holder: Operand) -> Use:
             and holder.number in ARGUMENTS
         )
         if is_passed or (source == holder and isinstance(target, Memory)):
-            found = max(found, Use.RECORDED)
+            found |= Use.RECORDED
         if mnemonic == "ret" and bit == 1 << RAX:
-            found = Use.RETURNED
+            found |= Use.RETURNED
         if mnemonic.startswith("j") and isinstance(target, int):
             following = (address + target) % (1 << 64)
             if program.regions.at(following) is program.regions.at(address):

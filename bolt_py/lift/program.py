@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from bolt_py.arch.x86.engine import MAX_INSTRUCTION_SIZE, identify
 from bolt_py.arrays import Ints, distinct, find, ints
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
@@ -66,6 +67,12 @@ class Program:
         """Whether any part of the function has it."""
         traits = self.survey.traits.data
         return any(traits[i] & trait.value for i in (index, *self.cold_parts.get(index, ())))
+
+    def instruction_at(self, address: int) -> bytes:
+        """Empty if there is none."""
+        offset = self.binary.offset_of(address)
+        code = b"" if offset is None else self.binary.data[offset : offset + MAX_INSTRUCTION_SIZE]
+        return code[: identify(code)[1]]
 
     def owners_of(self, addresses: Ints) -> Ints:
         """For each address, the first region of the function that holds it, or -1."""

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from bolt_py.arch.x86 import decode as x86
 from bolt_py.arch.x86 import flags
-from bolt_py.arch.x86.engine import split_instructions
 from bolt_py.arch.x86.operands import (
     ANY_SCRATCH,
     R11,
@@ -106,13 +105,9 @@ def _run_from(permits: Permits, known: Function, address: int) -> Iterator[tuple
         if any(part.end == address for part in known.parts):
             return
     region = permits.program.regions.at(address)
-    while region and address < region.end:
-        code = permits.program.binary.read(address, min(32, region.end - address))
-        if not (instructions := split_instructions(code)):
-            return
-        for instruction in instructions:
-            yield address, read_operation(instruction)
-            address += len(instruction)
+    while region and address < region.end and (code := permits.program.instruction_at(address)):
+        yield address, read_operation(code)
+        address += len(code)
 
 
 def may_guard_call(caller: Function, row: int) -> bool:

@@ -6,7 +6,6 @@ from enum import IntFlag
 import numpy as np
 
 from bolt_py.arch.x86.decode import TRAPS
-from bolt_py.arch.x86.engine import split_instructions
 from bolt_py.arch.x86.operands import (
     ANY_SCRATCH,
     ARGUMENTS,
@@ -65,7 +64,7 @@ def _find_uses(program: Program) -> Ints:
         survey.return_uses.tolist(), program.owners_of(survey.return_uses).tolist()
     ):
         if not uses[owner] & Use.USED:
-            (raw, *_) = split_instructions(program.binary.read(site, 15)) or [b""]
+            raw = program.instruction_at(site)
             mnemonic, operands, *_ = read_operation(raw)
             is_load = (
                 mnemonic == "mov" and isinstance(operands[1], Memory) and operands[1].size == 8
@@ -90,7 +89,7 @@ def _follow(program: Program, start: int, holder: Operand) -> Use:
         if state in seen:
             continue
         seen.add(state)
-        (raw, *_) = split_instructions(program.binary.read(address, 15)) or [b""]
+        raw = program.instruction_at(address)
         mnemonic, operands, reads, writes, _ = read_operation(raw)
         target, source, *_ = (*operands, None, None)
         bit = 1 << holder.number if isinstance(holder, Register) else 0

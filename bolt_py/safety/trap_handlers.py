@@ -6,8 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bolt_py.arch.x86.engine import split_instructions
-from bolt_py.arch.x86.operands import RDX, read_operation
+from bolt_py.arch.x86.decode import TRAPS
+from bolt_py.arch.x86.operands import (
+    ARGUMENTS,
+    RDX,
+    RIP,
+    SCRATCH,
+    Memory,
+    Operand,
+    Register,
+    read_operation,
+)
 from bolt_py.arrays import Bools, Ints, distinct, find, find_range, ints, joined, spread, windows
 from bolt_py.elf.constants import PT_INTERP, SHF_WRITE
 from bolt_py.ir.reasons import Pin, Reason
@@ -15,12 +24,13 @@ from bolt_py.lift.data_pointers import data_areas, within
 from bolt_py.lift.program import Program
 from bolt_py.lift.stored_labels import Links, is_chained
 from bolt_py.lift.survey import TAKEN, References
-from bolt_py.lift.traits import Trait
+from bolt_py.lift.traits import PC_FIELD, Trait
 from bolt_py.safety.ranges import Range
 
 HANDLER_DEPTH = 2  # Calls from a handler to the code that looks the program counter up.
 MAX_LOOKUP_BYTES = 512  # A larger callee does other work, as for a crash report.
 MAX_VARIABLE_USES = 8  # One that is used more widely is not there to tell a handler of an address.
+MAX_STEPS = 5000  # Instructions along which its context is followed.
 INSTALLERS = ("sigaction", "__sigaction", "sigaction@PLT")
 # From the second argument, at once or after an unoptimized prologue has stored it.
 READS_FAULT_ADDRESS = re.compile(
@@ -56,12 +66,12 @@ def find_handlers(program: Program) -> Handlers:
         region = regions.all[index]
         head = program.binary.read(region.start, min(PROLOGUE_BYTES, region.end - region.start))
         reads_address[index] = bool(READS_FAULT_ADDRESS.search(head))
-        if _takes_context(head):
+        if _reaches_pc_field(program, region.start):
             reached = np.arange(len(reads_context)) == index
             for _ in range(HANDLER_DEPTH):
                 reached[callees[reached[callers] & (callees >= 0)]] = True
             is_part = is_small | names_field | (np.arange(len(reached)) == index)
-            reads_context |= reached & is_part & (reached & names_field).any()
+            reads_context |= reached & is_part
     return Handlers(reads_context, reads_address)
 
 
@@ -93,13 +103,38 @@ def _find_installed(program: Program, callers: Ints, callees: Ints) -> Ints:
     return np.asarray(found[found >= 0])
 
 
-def _takes_context(head: bytes) -> bool:
-    """Whether it uses its third argument, or passes it on, before it sets that register."""
-    for operation in map(read_operation, split_instructions(head)):
-        if operation.reads >> RDX & 1 or operation.mnemonic == "jmp":
+def _reaches_pc_field(program: Program, entry: int) -> bool:
+    """Whether its third argument comes to address the program counter, or is kept for later."""
+    pending: list[tuple[int, Operand, int]] = [(entry, Register(RDX, 8), 0)]  # With an offset.
+    seen = set()
+    while pending and len(seen) < MAX_STEPS:
+        if (state := pending.pop()) in seen:
+            continue
+        seen.add(state)
+        address, holder, offset = state
+        if offset == PC_FIELD:
             return True
-        if operation.overwrites >> RDX & 1 or operation.mnemonic in ("call", "ret"):
-            break
+        raw = program.instruction_at(address)
+        mnemonic, operands, _, writes, _ = read_operation(raw)
+        target, source, *_ = (*operands, None, None)
+        end, number = address + len(raw), holder.number if isinstance(holder, Register) else None
+        fields = [o.offset + offset for o in operands if isinstance(o, Memory) and o.base == number]
+        if mnemonic == "lea" and fields and PC_FIELD not in fields:
+            pending.append((end, target, fields[0]))
+        elif PC_FIELD in fields or (source == holder and getattr(target, "base", None) == RIP):
+            return True
+        elif mnemonic == "mov" and source == holder:
+            pending.append((end, target, offset))
+        elif mnemonic == "add" and target == holder and isinstance(source, int):
+            pending.append((end, target, offset + source))
+        if isinstance(target, int) and (
+            mnemonic[:1] == "j" or (mnemonic == "call" and number in ARGUMENTS)
+        ):
+            pending.append(((address + target) % (1 << 64), holder, offset))
+        is_lost = target == holder if number is None else writes >> number & 1
+        is_lost |= mnemonic == "call" and number in SCRATCH
+        if raw and not is_lost and mnemonic not in ("ret", "jmp", *TRAPS):
+            pending.append((end, holder, offset))
     return False
 
 

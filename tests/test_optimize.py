@@ -167,7 +167,7 @@ def test_outputs_survive_packaging(linker, link, bss, tmp_path):
 
 @pytest.mark.parametrize("flags", [[], ["-g"]])
 def test_gdb_breaks_by_name_and_unwinds_from_both_bodies(flags, tmp_path, cold_blocks_stay):
-    optimized = optimize(build(BRANCHY, tmp_path / "app", *flags))
+    optimized = optimize(build(BRANCHY, tmp_path / "app", *flags), inline=False)
     commands = ["break choose", "run eval", "bt", "delete", "break often", "continue", "bt"]
     commands += ["delete", "break seldom", "continue", "bt"]
     output = run(

@@ -18,6 +18,7 @@ from unittest.mock import patch
 import made_up_profiles
 
 from bolt_py import pipeline
+from bolt_py.ir.reasons import Reason
 from bolt_py.options import InstrumentOptions, OptimizeOptions
 
 HAZARDS = Path(__file__).resolve().parent / "hazards"
@@ -148,7 +149,7 @@ class HazardTrial(Trial):
         super().__init__(original, work, case.rewritten_files(), f"{seed} {variant.name}")
 
     def check(self, treatment):
-        """Whatever the profile says, the functions that the case names must be able to move."""
+        """Whatever the profile says, the functions that the case names must move or be inlined."""
         if treatment == self.counted and not self.case.words("after"):
             results = self.counted_results
         else:
@@ -158,6 +159,6 @@ class HazardTrial(Trial):
             function = functions.get(self.addresses[name])
             if function is None and treatment.profile != "counted":
                 continue  # No sample fell on it.
-            if function is None or function.reason:
+            if function is None or function.reason not in ("", Reason.INLINED.value):
                 why = function.reason if function else "it has no counts"
                 raise runner.Stop(runner.Verdict.UNCHANGED, f"{treatment.name}: {name}: {why}")

@@ -7,6 +7,7 @@ extern const int sites[ROWS];
 extern u64 (*const fetchers[ROWS])(const u64 *);
 u64 give_up(void);
 ASM(R"(
+        .fill 48, 1, 0xcc       # Read from the start of the table, its words lead here.
         .irp row, 0, 1, 2, 3, 4, 5, 6, 7
 func fetch\row
         mov $0, %eax

@@ -1,5 +1,4 @@
 // A table in .rodata has one self-relative word for each of several functions, which share one fix-up.
-// moves: plain
 #include "faults.h"
 
 enum { ROWS = 8 };
@@ -7,7 +6,6 @@ extern const int sites[ROWS];
 extern u64 (*const fetchers[ROWS])(const u64 *);
 u64 give_up(void);
 ASM(R"(
-        .fill 48, 1, 0xcc       # Read from the start of the table, its words lead here.
         .irp row, 0, 1, 2, 3, 4, 5, 6, 7
 func fetch\row
         mov $0, %eax

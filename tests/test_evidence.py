@@ -63,7 +63,6 @@ def instrument_unchecked(original, _, **options):
     return instrument(original, **options)[0]
 
 
-UNNOTICED = pytest.mark.xfail(reason="the verifier misses a read of the first byte")
 REWRITES = pytest.mark.parametrize("rewrite", [optimize_unchecked, instrument_unchecked])
 
 
@@ -87,7 +86,7 @@ def test_a_call_outside_known_bounds_is_not_retargeted(refused, monkeypatch):
     [
         ("entered", r"the instruction at \w+ lands inside the entry patch"),
         ("case_inside", r"an entry of the table at \w+ lands inside the entry patch"),
-        pytest.param("is_read", "the entry patch", marks=UNNOTICED),
+        ("is_read", "the entry patch"),
     ],
 )
 def test_an_entry_jump_covers_nothing_that_is_used(refused, monkeypatch, name, problem, rewrite):

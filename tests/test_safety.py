@@ -53,6 +53,12 @@ MOVES = {
     ),
     "records": ("mov (%rsp), %rax; mov %rax, (%rdi); xor %eax, %eax; ret", None),
     "calls_recorder": ("call records; ret", None),
+    "passes_on": ("mov (%rsp), %rdi; jmp is_below", None),
+    "is_below": ("cmp %rsi, %rdi; setb %al; ret", None),
+    "is_held_and_compared": (
+        "call passes_on; ret; addresses .data.rel.ro, is_held_and_compared",
+        Reason.RETURN_ADDRESS_USED,
+    ),
     "records_result": ("call peeks; mov %rax, (%rbx); xor %eax, %eax; ret", None),
     "compares_result": ("call peeks; cmp %rax, %rbx; sete %al; ret", Reason.RETURN_ADDRESS_USED),
     "calls_pointer": ("call *%rdi; ret", None),

@@ -8,7 +8,7 @@ from iced_x86 import Decoder, FlowControl, Mnemonic, OpKind, Register
 from toolchain import run, tool
 
 from bolt_py.arch.x86 import decode as x86
-from bolt_py.arch.x86 import listing
+from bolt_py.arch.x86 import disassembly
 from bolt_py.arch.x86.sweep import sweep_pieces, sweep_slowly
 from bolt_py.elf.binary import read_binary
 from bolt_py.elf.eh_frame import read_eh_frame
@@ -68,7 +68,7 @@ def compare(pieces):
     code, firsts, decoded = x86.decode(pieces)
     columns = (code.address, code.size, code.kind, code.opcode, code.target, code.field)
     rows = list(zip(*(c.tolist() for c in (*columns, code.displacement, code.immediate))))
-    listed = listing.list_instructions(pieces)
+    listed = disassembly.list_instructions(pieces)
     assert listed.address.tolist() == code.address.tolist()
     has_target, movable = listed.is_branch | listed.uses_rip, code.kind != x86.RIGID
     assert (has_target == (code.target != -1))[movable].all()

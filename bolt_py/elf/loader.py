@@ -5,6 +5,7 @@ only on files whose header tables have been checked.
 """
 
 import io
+import signal
 import warnings
 from enum import Enum
 from itertools import takewhile
@@ -45,7 +46,11 @@ def _number(member: Enum | int) -> int:
 
 
 def _parse(binary: Binary, symbols: bool) -> "lief.ELF.Binary":
-    import lief
+    held = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        import lief  # It aborts the process if a signal's handler raises meanwhile.
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, held)
 
     lief.logging.disable()
     config = lief.ELF.ParserConfig()

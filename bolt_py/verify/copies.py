@@ -7,11 +7,12 @@ displacement decodes the same way, so its operand is read from the same place.
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bolt_py.arch.x86 import listing as x86
+from bolt_py.arch.x86 import disassembly
 from bolt_py.arrays import Bools, Bytes, Ints, distinct, find, find_range, ints, joined, spread
 from bolt_py.elf import address_map as maps
 from bolt_py.elf import constants as c
@@ -33,7 +34,7 @@ PLAIN_NOPS = {
 class NewCode:
     """One row for each new instruction."""
 
-    listing: x86.Listing
+    listing: disassembly.Listing
     role: Bytes  # The kind of its piece.
     old: Ints  # Its old address; NOWHERE for padding.
     old_size: Bytes  # Of the old instruction; 1 for most that are no copies.
@@ -49,17 +50,20 @@ def check_copies(subject: Subject, workers: Workers) -> tuple[NewCode, Redirecti
     spans = list(pairwise(cuts))
     check = partial(_check_span, subject)
     found = list(workers.map("Checking copies", check, spans, [BATCH_BYTES] * len(spans)))
-    parts = [code for code, _ in found]
-    none = np.zeros(0, np.uint8)
-    code = NewCode(
-        x86.Listing.join([part.listing for part in parts]),
-        np.concatenate([none, *(part.role for part in parts)]),
-        joined([part.old for part in parts]),
-        np.concatenate([none, *(part.old_size for part in parts)]),
-        np.concatenate([none.astype(np.int32), *(part.context for part in parts)]),
-        np.concatenate([none.astype(bool), *(part.is_inner for part in parts)]),
-    )
-    return code, Redirections.join([values for _, values in found])
+    values = Redirections.join([values for _, values in found])
+    none = disassembly.Listing.join([])
+    empty = NewCode(none, none.size, ints([]), none.size, np.zeros(0, np.int32), none.is_branch)
+    parts = [empty, *(code for code, _ in found)]
+    rows = [{**vars(part.listing), **vars(part)} for part in parts]
+    del found, parts  # Each column is freed as it is joined: an instrumented file has many rows.
+
+    def join(name: str) -> Any:
+        return np.concatenate([row.pop(name) for row in rows])
+
+    for row in rows:
+        del row["listing"]
+    listing = disassembly.Listing(*map(join, vars(none)))
+    return NewCode(listing, *map(join, list(vars(empty))[1:])), values
 
 
 def _check_sources(subject: Subject) -> None:
@@ -81,7 +85,7 @@ def _check_span(subject: Subject, batch: list[tuple[int, int]]) -> tuple[NewCode
     starts, (kinds, sizes, olds) = subject.piece_starts[span], subject.map.pieces[span].T
     start, size = int(starts[0]), int(sizes.sum())
     raw = subject.output.read(start, size)
-    listing = x86.list_instructions([(start, raw)])
+    listing = disassembly.list_instructions([(start, raw)])
     if (decoded := int(listing.size.sum())) < size:
         raise subject.error_at(start + decoded, "the new code cannot be decoded")
     whole = (find(listing.address, starts) >= 0) | (sizes == 0)
@@ -108,7 +112,10 @@ def _check_span(subject: Subject, batch: list[tuple[int, int]]) -> tuple[NewCode
 
 def _check_branches(subject: Subject, code: NewCode) -> None:
     """Conditions and destinations are a matter of control flow, and are checked there."""
-    for role, kind, long_size in ((maps.JUMP, x86.JMP, 5), (maps.BRANCH, x86.JCC, 6)):
+    for role, kind, long_size in (
+        (maps.JUMP, disassembly.JMP, 5),
+        (maps.BRANCH, disassembly.JCC, 6),
+    ):
         found = code.listing[code.role == role]
         bare = (found.kind == kind) & ((found.size == 2) | (found.size == long_size))
         bare &= glimpse(subject.output, found.address).end == found.end
@@ -116,7 +123,7 @@ def _check_branches(subject: Subject, code: NewCode) -> None:
     rows = np.flatnonzero(code.role == maps.BRANCH)
     old = glimpse(subject.original, code.old[rows])
     problem = "the old instruction is not a conditional jump"
-    subject.require(old.kind == x86.JCC, code.listing.address[rows], problem)
+    subject.require(old.kind == disassembly.JCC, code.listing.address[rows], problem)
     code.old_size[rows] = old.end - code.old[rows]
 
 
@@ -125,28 +132,28 @@ def _check_got_calls(subject: Subject, code: NewCode) -> None:
     calls, old = code.listing[rows], glimpse(original, code.old[rows])
     stubs = settle(original, old.target)
     stubs += read_integers(original, stubs, "u1") == BND
-    sound = np.isin(old.kind, (x86.CALL, x86.JMP))
+    sound = np.isin(old.kind, (disassembly.CALL, disassembly.JMP))
     sound &= read_integers(original, stubs, "<u2") == JUMP_THROUGH_RIP
-    opcodes = np.where(old.kind == x86.CALL, CALL_THROUGH_RIP, JUMP_THROUGH_RIP)
+    opcodes = np.where(old.kind == disassembly.CALL, CALL_THROUGH_RIP, JUMP_THROUGH_RIP)
     sound &= read_integers(subject.output, calls.address, "<u2") == opcodes
     sound &= calls.target == stubs + 6 + read_integers(original, stubs + 2, "<i4")
     subject.require(sound, calls.address, "the call does not use the GOT slot of its old callee")
     code.old_size[rows] = old.end - code.old[rows]
 
 
-def _check_padding(subject: Subject, padding: x86.Listing, raw: bytes, start: int) -> None:
-    others = padding[(padding.kind != x86.TRAP) | (padding.size != 1)]
+def _check_padding(subject: Subject, padding: disassembly.Listing, raw: bytes, start: int) -> None:
+    others = padding[(padding.kind != disassembly.TRAP) | (padding.size != 1)]
     for address, end in zip(others.address.tolist(), others.end.tolist()):
         form = raw[address - start : end - start].lstrip(b"\x66").removeprefix(b"\x2e")
         if form not in PLAIN_NOPS:
             raise subject.error_at(address, "padding holds something other than no-ops and traps")
 
 
-def _check_copied(subject: Subject, new: x86.Listing, old: Ints) -> Redirections:
-    skips_lock = (new.kind == x86.JCC) & (new.size == 2) & (new.target == new.end + 1)
+def _check_copied(subject: Subject, new: disassembly.Listing, old: Ints) -> Redirections:
+    skips_lock = (new.kind == disassembly.JCC) & (new.size == 2) & (new.target == new.end + 1)
     skips_lock &= (np.roll(old, -1) == old + 2) & (np.roll(new.address, -1) == new.end)
     skips_lock[skips_lock] = read_integers(subject.original, old[skips_lock] + 2, "u1") == LOCK
-    movable = ~np.isin(new.kind, (x86.RIGID, x86.JCC, x86.JMP)) | skips_lock
+    movable = ~np.isin(new.kind, (disassembly.RIGID, disassembly.JCC, disassembly.JMP)) | skips_lock
     subject.require(movable, new.address, "the instruction cannot be copied as it is")
     relative = np.flatnonzero((new.is_branch & ~skips_lock) | new.uses_rip)
     field = np.full(len(old), NOWHERE)
@@ -166,12 +173,12 @@ def _check_copied(subject: Subject, new: x86.Listing, old: Ints) -> Redirections
     before = new.end[rows] + shift + read_integers(subject.original, field[rows] + shift, "<i4")
     moved: Bools = before != new.target[rows]
     rows, before = rows[moved], before[moved]
-    sound = (new.kind[rows] == x86.LEA) & subject.is_new(new.target[rows])
+    sound = (new.kind[rows] == disassembly.LEA) & subject.is_new(new.target[rows])
     subject.require(sound, new.address[rows], "a RIP-relative operand has another address")
     return Redirections.join([*found, Redirections(new.address[rows], before, new.target[rows])])
 
 
-def _find_displacements(subject: Subject, code: x86.Listing) -> Ints:
+def _find_displacements(subject: Subject, code: disassembly.Listing) -> Ints:
     """Where each instruction keeps the distance that Capstone reports."""
     field = np.full(len(code.address), NOWHERE)
     for trailing in IMMEDIATE_SIZES:
@@ -185,7 +192,7 @@ def _find_displacements(subject: Subject, code: x86.Listing) -> Ints:
 
 
 def _changed_immediate(
-    subject: Subject, code: x86.Listing, row: int, old: int, fields: Ints
+    subject: Subject, code: disassembly.Listing, row: int, old: int, fields: Ints
 ) -> Redirections:
     address, size = int(code.address[row]), int(code.size[row])
     new_bytes, old_bytes = subject.output.read(address, size), subject.original.read(old, size)

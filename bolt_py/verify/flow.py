@@ -10,8 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bolt_py.arch.x86 import flags
-from bolt_py.arch.x86 import listing as x86
+from bolt_py.arch.x86 import disassembly, flags
 from bolt_py.arrays import Bools, Ints, find, joined
 from bolt_py.elf import address_map as maps
 from bolt_py.verify.copies import NewCode
@@ -56,7 +55,7 @@ class Flow:
     @cached_property
     def _flag_events(self) -> Ints:
         listing = self.code.listing
-        ends = (listing.kind >= x86.INDIRECT_CALL) | (listing.kind == x86.TRAP)
+        ends = (listing.kind >= disassembly.INDIRECT_CALL) | (listing.kind == disassembly.TRAP)
         return np.append(np.flatnonzero((listing.effect != flags.KEEPS) | ends), len(ends) - 1)
 
     def reads_flags(self, addresses: Ints) -> Bools:
@@ -69,7 +68,7 @@ class Flow:
                 np.searchsorted(events[:-1], np.searchsorted(listing.address, addresses))
             ]
             found[rows] = listing.effect[reached] == flags.READS
-            jumps = listing.kind[reached] == x86.JMP
+            jumps = listing.kind[reached] == disassembly.JMP
             onward = np.searchsorted(self._working[0], listing.target[reached], "right")
             jumps &= ~self._is_entry[onward]  # A tail call passes no flags.
             rows, addresses = rows[jumps], listing.target[reached[jumps]]
@@ -151,7 +150,9 @@ def _check_conditional_jumps(flow: Flow, rows: Ints) -> None:
 
 
 def _check_calls(flow: Flow, rows: Ints) -> None:
-    rows = rows[flow.code.listing.is_branch[rows] & (flow.code.listing.kind[rows] != x86.JCC)]
+    rows = rows[
+        flow.code.listing.is_branch[rows] & (flow.code.listing.kind[rows] != disassembly.JCC)
+    ]
     new = flow.code.listing[rows]
     end = flow.code.old[rows] + new.size
     old_targets = end + read_integers(flow.subject.original, end - 4, "<i4")
@@ -164,7 +165,7 @@ def _check_fall_throughs(flow: Flow, rows: Ints) -> None:
     role, following = code.role[rows], np.minimum(rows + 1, len(code.old) - 1)
     old_end = code.old[rows] + code.old_size[rows]
     onward = np.isin(role, (maps.COPY, maps.GOT_CALL, maps.DISPATCH)) & (
-        code.listing.kind[rows] != x86.EXIT
+        code.listing.kind[rows] != disassembly.EXIT
     )
     onward &= (code.old[following] != old_end) | np.isin(
         code.role[following], (maps.JUMP, maps.RESUME)
@@ -182,7 +183,7 @@ def _check_jumps(flow: Flow) -> None:
         rows = rows[code.role[rows - 1] != maps.PADDING]
     jumps = code.listing[rows]
     flow.require(jumps.address, jumps.target, code.old[rows], "the jump", is_local=True)
-    jumps = code.listing[code.role == maps.JUMP]
+    jumps = code.listing[np.flatnonzero(code.role == maps.JUMP)]
     sound = ~flow.subject.is_new(jumps.target) | (find(code.listing.address, jumps.target) >= 0)
     sound &= ~flow.subject.inside_entry_patch(jumps.target)
     flow.subject.require(sound, jumps.address, "the jump lands inside an instruction")
@@ -201,4 +202,6 @@ def continues_previous(code: NewCode, rows: Ints) -> Bools:
 def runs_on(code: NewCode, rows: Ints) -> Bools:
     """Which instructions stand for old ones and may be followed by the next."""
     kind = code.listing.kind[rows]
-    return np.asarray((code.role[rows] != maps.PADDING) & (kind != x86.EXIT) & (kind != x86.JMP))
+    return np.asarray(
+        (code.role[rows] != maps.PADDING) & (kind != disassembly.EXIT) & (kind != disassembly.JMP)
+    )

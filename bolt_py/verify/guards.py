@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bolt_py.arch.x86 import listing as x86
+from bolt_py.arch.x86 import disassembly
 from bolt_py.arch.x86.operands import NO_REGISTER, RSP, Memory, Register
 from bolt_py.arrays import ints
 from bolt_py.elf import address_map as maps
@@ -31,7 +31,9 @@ def check_guards(flow: Flow, old: OldInstructions) -> None:
     )
     subject.require(sound & (guards < following), starts, "the guard guards nothing")
     jumps = code.listing[np.searchsorted(code.listing.address, starts + sizes[guards]) - 1]
-    is_plain = (jumps.kind == x86.JCC) & (kinds[subject.pieces_at(jumps.target)] == maps.COPY)
+    is_plain = (jumps.kind == disassembly.JCC) & (
+        kinds[subject.pieces_at(jumps.target)] == maps.COPY
+    )
     subject.require(is_plain, starts, "the guard does not fall back on a plain copy")
     flow.require(starts, jumps.target, olds[guards], "the guard", is_local=True)
 
@@ -126,7 +128,11 @@ def _read_base(flow: Flow, piece: int, load: Instruction, memory: Memory) -> int
             return table
     else:
         row = int(np.searchsorted(code.listing.address, subject.piece_starts[piece - 1]))
-        while row > 0 and code.role[row - 1] == maps.COPY and code.listing.kind[row - 1] <= x86.LEA:
+        while (
+            row > 0
+            and code.role[row - 1] == maps.COPY
+            and code.listing.kind[row - 1] <= disassembly.LEA
+        ):
             code.is_inner[row], row = True, row - 1
             at, size = int(code.listing.address[row]), int(code.listing.size[row])
             (here,) = read_instructions(subject.output.read(at, size), at)

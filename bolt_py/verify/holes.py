@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bolt_py.arch.x86.listing import list_instructions
+from bolt_py.arch.x86.disassembly import list_instructions
 from bolt_py.arrays import Ints, distinct, find, find_range, ints, joined, windows
 from bolt_py.elf.binary import Binary
 from bolt_py.elf.headers import Section

@@ -10,7 +10,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from bolt_py.arch.x86 import listing as x86
+from bolt_py.arch.x86 import disassembly
 from bolt_py.arch.x86.operands import R11, RIP, RSP, Memory, Operand, Register
 from bolt_py.arrays import Ints, ints, joined
 from bolt_py.elf import address_map as maps
@@ -220,5 +220,5 @@ def _check_contexts(flow: Flow, callers: Ints) -> None:
     flow.subject.require((reached == 0) | (reached == own), listing.address[rows], problem)
     rows = np.flatnonzero(listing.is_branch)
     reached = flow.context_at(listing.target[rows])
-    own = np.where(listing.kind[rows] == x86.CALL, 0, code.context[rows])
+    own = np.where(listing.kind[rows] == disassembly.CALL, 0, code.context[rows])
     flow.subject.require((reached == 0) | (reached == own), listing.address[rows], problem)

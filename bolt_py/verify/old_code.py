@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from bolt_py.arch.x86 import listing as x86
+from bolt_py.arch.x86 import disassembly
 from bolt_py.arrays import Bools, Ints, distinct, find, find_range, ints, joined, windows
 from bolt_py.elf import address_map as maps
 from bolt_py.verify.flow import Flow
@@ -44,7 +44,7 @@ def read_code_patches(flow: Flow) -> Redirections:
 
 def check_stale_copies(flow: Flow, redirected: Ints) -> None:
     subject, code = flow.subject, flow.code.listing
-    leas = code[code.uses_rip & (code.kind == x86.LEA)]
+    leas = code[code.uses_rip & (code.kind == disassembly.LEA)]
     refuse_stale(subject, redirected, leas.address, leas.target, "a lea")
     if not subject.original.is_position_independent and len(redirected):
         _refuse_stale_immediates(subject, redirected, code[(code.size > 4) & ~code.is_branch])
@@ -129,7 +129,9 @@ def _check_functions(
     original = subject.original
     starts, ends = subject.functions.starts[tiles], subject.functions.ends[tiles]
     bounds = zip(starts.tolist(), ends.tolist())
-    code = x86.list_instructions((low, original.read(low, high - low)) for low, high in bounds)
+    code = disassembly.list_instructions(
+        (low, original.read(low, high - low)) for low, high in bounds
+    )
     code_ends = code.end
 
     def own(addresses: Ints) -> tuple[Ints, Ints]:
@@ -149,7 +151,7 @@ def _check_functions(
     problem = "the patch is not the displacement of a branch or a lea"
     subject.require(rows >= 0, places, problem)
     patched = code[rows]
-    is_lea = (patched.kind == x86.LEA) & patched.uses_rip
+    is_lea = (patched.kind == disassembly.LEA) & patched.uses_rip
     sound = np.where(_looks_like_lea(subject, places), is_lea, patched.is_branch)
     sound &= patched.target == places + 4 + read_integers(original, places, "<i4")
     subject.require(sound & (patched.end == places + 4) & (patched.size > 4), places, problem)
@@ -168,20 +170,20 @@ def _is_overwritten(subject: Subject, addresses: Ints) -> Bools:
     return find_range(subject.entry_patches, subject.entry_patches + 5, addresses) >= 0
 
 
-def _check_references(subject: Subject, redirected: Ints, code: x86.Listing) -> None:
+def _check_references(subject: Subject, redirected: Ints, code: disassembly.Listing) -> None:
     lands = (code.is_branch | code.uses_rip) & subject.inside_entry_patch(code.target)
-    is_read = code.uses_rip & (code.kind != x86.LEA) & (subject.map.version > 1)
+    is_read = code.uses_rip & (code.kind != disassembly.LEA) & (subject.map.version > 1)
     lands |= is_read & (find(subject.entry_patches, code.target) >= 0)
     if lands.any():
         site, target = int(code.address[lands][0]), int(code.target[lands][0])
         raise subject.error_at(target, f"the instruction at {site:#x} lands inside the entry patch")
-    leas = code[code.uses_rip & (code.kind == x86.LEA)]
+    leas = code[code.uses_rip & (code.kind == disassembly.LEA)]
     refuse_stale(subject, redirected, leas.address, leas.target, "a lea")
     if not subject.original.is_position_independent:
         _refuse_stale_immediates(subject, redirected, code[(code.size > 4) & ~code.is_branch])
 
 
-def _refuse_stale_immediates(subject: Subject, redirected: Ints, code: x86.Listing) -> None:
+def _refuse_stale_immediates(subject: Subject, redirected: Ints, code: disassembly.Listing) -> None:
     for size in (4, 8):
         values = read_integers(subject.output, code.end - size, f"<i{size}")
         for row in np.flatnonzero(find(redirected, values) >= 0).tolist():

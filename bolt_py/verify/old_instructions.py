@@ -1,12 +1,13 @@
 """The input's instructions, one at a time, for the checks that follow a value or the stack."""
 
 from bisect import bisect_right
+from functools import cached_property
 from typing import NamedTuple
 
-from bolt_py.arch.x86 import listing as x86
+from bolt_py.arch.x86 import disassembly
 from bolt_py.arch.x86.engine import split_instructions
 from bolt_py.arch.x86.operands import RIP, Memory, Operand, Operation, read_operation
-from bolt_py.arrays import distinct
+from bolt_py.arrays import Ints, distinct
 from bolt_py.elf import address_map as maps
 from bolt_py.verify.flow import Flow
 
@@ -57,15 +58,19 @@ def read_instructions(code: bytes, address: int) -> list[Instruction]:
 
 class OldInstructions:
     def __init__(self, flow: Flow) -> None:
-        self._subject, code = flow.subject, flow.code
-        # Every old instruction that has a copy, sorted.
-        self.copied = distinct(code.old[(code.role == maps.COPY) | (code.role == maps.BRANCH)])
+        self._subject, self._code = flow.subject, flow.code
         self._known: dict[int, Instruction] = {}
         self._swept: dict[int, list[int]] = {}
         self._starts, self._ends = (
             self._subject.functions.starts.data,
             self._subject.functions.ends.data,
         )
+
+    @cached_property
+    def copied(self) -> Ints:
+        """Every old instruction that has a copy, sorted."""
+        code = self._code
+        return distinct(code.old[(code.role == maps.COPY) | (code.role == maps.BRANCH)])
 
     def at(self, address: int) -> Instruction:
         """One with no mnemonic, if the bytes cannot be decoded."""
@@ -91,7 +96,7 @@ class OldInstructions:
         start, end = self.bounds(byte)
         if start not in self._swept:
             pieces = [(start, self._subject.original.read(start, end - start))]
-            self._swept[start] = x86.list_instructions(pieces).address.tolist()
+            self._swept[start] = disassembly.list_instructions(pieces).address.tolist()
         swept = self._swept[start]
         index = bisect_right(swept, byte) - 1
         return self.at(swept[index]) if index >= 0 and byte < self.at(swept[index]).end else None

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bolt_py.arch.x86 import listing as x86
+from bolt_py.arch.x86 import disassembly
 from bolt_py.arrays import Ints, find, ints, joined
 from bolt_py.elf import address_map as maps
 from bolt_py.elf import constants as c
@@ -44,11 +44,11 @@ def check_entries(flow: Flow) -> None:
 def _ends_before_padding(subject: Subject, place: int, end: int) -> bool:
     offset = subject.original.offset_of(place) or 0
     raw = subject.original.data[offset : offset + JUMP_SIZE + LONGEST_INSTRUCTION]
-    code = x86.list_instructions([(place, raw)])
+    code = disassembly.list_instructions([(place, raw)])
     code = code[code.address < place + JUMP_SIZE]
     return bool(
-        np.isin(code.kind[code.end == end], (x86.EXIT, x86.JMP)).any()
-        and np.isin(code.kind[code.address >= end], (x86.NOP, x86.TRAP)).all()
+        np.isin(code.kind[code.end == end], (disassembly.EXIT, disassembly.JMP)).any()
+        and np.isin(code.kind[code.address >= end], (disassembly.NOP, disassembly.TRAP)).all()
         and code.end[-1] >= place + JUMP_SIZE
     )
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from bolt_py.arch.x86 import listing as x86
+from bolt_py.arch.x86 import disassembly
 from bolt_py.arch.x86.operands import NO_REGISTER, RBP, RSP, Memory, Register
 from bolt_py.arrays import between, distinct
 from bolt_py.elf import address_map as maps
@@ -135,7 +135,7 @@ def _depth_after(
 def check_callees(flow: Flow, old: OldInstructions) -> None:
     """No call has moved whose callee could tell."""
     subject, code = flow.subject, flow.code
-    rows = (code.role == maps.COPY) & (code.listing.kind == x86.CALL)
+    rows = (code.role == maps.COPY) & (code.listing.kind == disassembly.CALL)
     ends = code.old[rows] + code.old_size[rows]
     targets = ends + read_integers(subject.original, ends - 4, "<i4")
     for callee in distinct(targets).tolist():

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bolt_py.arch.x86 import listing as x86
+from bolt_py.arch.x86 import disassembly
 from bolt_py.arrays import Bools, Ints, distinct, ints, spread
 from bolt_py.elf import address_map as maps
 from bolt_py.elf import pointers
@@ -19,14 +19,14 @@ from bolt_py.elf.eh_frame import EhFrame, Fde
 from bolt_py.elf.lsda import TypeTable, parse_lsda
 from bolt_py.elf.reader import Reader
 from bolt_py.errors import BadInputError
-from bolt_py.verify.flow import Flow, continues_previous, runs_on
+from bolt_py.verify.flow import ROWS_AT_ONCE, Flow, continues_previous, runs_on
 from bolt_py.verify.functions import FdeIndex
 from bolt_py.verify.subject import NOWHERE, Subject, read_integers
 from bolt_py.verify.walk import ENDBR64
 from bolt_py.workers import Workers
 
 PASS_THROUGH = 0  # The number of the handling that lets every exception by.
-KEEPS_FRAME = (x86.CALL, x86.INDIRECT_CALL, x86.JCC)
+KEEPS_FRAME = (disassembly.CALL, disassembly.INDIRECT_CALL, disassembly.JCC)
 
 
 class Personality(NamedTuple):
@@ -100,21 +100,26 @@ class Unwinding:
 
 def check_unwinding(flow: Flow, frame: EhFrame, tables: Reader, workers: Workers) -> None:
     subject, code, index = flow.subject, flow.code, FdeIndex.of(frame)
-    bare = np.flatnonzero(index.locate(code.listing.address) < 0)
-    bare = bare[(code.role[bare] != maps.PADDING) & (code.role[bare] != maps.JUMP)]
-    bare = bare[read_integers(subject.output, code.listing.address[bare], "<u4") != ENDBR64]
-    had_none = subject.functions.index.locate(code.old[bare]) < 0
-    subject.require(had_none, code.listing.address[bare], "the instruction has lost its FDE")
-    rows = np.flatnonzero(runs_on(code, np.arange(len(code.old) - 1)))
-    covered, following = (index.locate(code.listing.address[rows + n]) for n in (0, 1))
-    sound = (covered < 0) | (following >= 0)
-    subject.require(sound, code.listing.address[rows + 1], "the instruction has lost its FDE")
-    ends = code.listing.end[np.searchsorted(code.listing.address, index.ends) - 1]
+    for low in range(0, len(code.old), ROWS_AT_ONCE):
+        _check_coverage(flow, index, np.arange(low, min(low + ROWS_AT_ONCE, len(code.old))))
+    ends = code.listing[np.searchsorted(code.listing.address, index.ends) - 1].end
     subject.require(ends == index.ends, index.ends - 1, "the FDE ends inside an instruction")
 
     known = {_personality(fde) for fde in subject.functions.index.fdes if fde.cie.personality}
     check = partial(_check_fdes, flow, frame, tables, known)
     list(workers.map("Checking unwinding", check, index.fdes, (index.ends - index.starts).tolist()))
+
+
+def _check_coverage(flow: Flow, index: FdeIndex, rows: Ints) -> None:
+    """Only jumps, and the marks for indirect branches before them, may do without an FDE."""
+    subject, code, addresses = flow.subject, flow.code, flow.code.listing.address
+    is_covered = index.locate(addresses[rows]) >= 0
+    bare = rows[~is_covered & (code.role[rows] != maps.PADDING) & (code.role[rows] != maps.JUMP)]
+    bare = bare[read_integers(subject.output, addresses[bare], "<u4") != ENDBR64]
+    had_none = subject.functions.index.locate(code.old[bare]) < 0
+    subject.require(had_none, addresses[bare], "the instruction has lost its FDE")
+    following = addresses[rows[is_covered & runs_on(code, rows) & (rows + 1 < len(addresses))] + 1]
+    subject.require(index.locate(following) >= 0, following, "the instruction has lost its FDE")
 
 
 def _check_fdes(
@@ -131,10 +136,7 @@ def _check_fdes(
     _check_personalities(subject, known, fdes, code.listing.address[rows], owners)
     new, old = _read_both(subject, frame, tables, fdes, distinct(owners))
 
-    sizes = code.listing.size[rows].astype(np.int64)
-    places = spread(code.listing.address[rows], sizes)
-    last_bytes = np.repeat(code.old[rows] + code.old_size[rows] - 1, sizes)
-    origins = np.minimum(spread(code.old[rows], sizes), last_bytes)
+    places, origins = _places_to_compare(flow, rows, new, old)
     same = new.rows.at(places) == old.rows.at(origins)
     subject.require(same, places, "the unwind row differs from the original")
     same = new.handlings.at(places) == old.handlings.at(origins)
@@ -150,6 +152,22 @@ def _check_fdes(
     subject.require(sound, code.listing.address[jumps], "the added jump has a stale unwind row")
     if not subject.is_instrumented:  # Its padding stands for counters, which move %rsp.
         _check_padding(flow, new, old, padding)
+
+
+def _places_to_compare(flow: Flow, rows: Ints, new: Unwinding, old: Unwinding) -> tuple[Ints, Ints]:
+    """Each instruction's first byte, and the others of those inside which anything changes."""
+    code = flow.code
+    starts, olds = code.listing.address[rows], code.old[rows]
+    sizes, old_sizes = code.listing.size[rows].astype(np.int64), code.old_size[rows]
+    is_even = np.ones(len(rows), bool)
+    for unwinding, first, size in ((new, starts, sizes), (old, olds, old_sizes)):
+        changes = distinct(
+            ints(unwinding.rows.addresses), ints(unwinding.pads.addresses), ints([1 << 62])
+        )
+        is_even &= changes[np.searchsorted(changes, first, side="right")] >= first + size
+    sizes[is_even] = 1
+    last_bytes = np.repeat(olds + old_sizes - 1, sizes)
+    return spread(starts, sizes), np.minimum(spread(olds, sizes), last_bytes)
 
 
 def _read_both(

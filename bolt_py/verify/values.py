@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bolt_py.arch.x86 import listing as x86
+from bolt_py.arch.x86 import disassembly
 from bolt_py.arrays import Bools, Ints, find, joined
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
@@ -37,7 +37,7 @@ class Redirections:
 
 def holds_immediate(code: bytes, address: int, value: int) -> bool:
     """Whether the instruction has `value` as an immediate, or computes an address from it."""
-    mnemonic, operands = x86.describe(code, address)
+    mnemonic, operands = disassembly.describe(code, address)
     last = operands.rpartition(", ")[2]
     is_sum = mnemonic == "lea" and "rip" not in last
     return last == f"{value:#x}" or (is_sum and last.endswith(f"{value:#x}]"))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bolt_py.arch.x86 import listing as x86
+from bolt_py.arch.x86 import disassembly
 from bolt_py.arrays import Ints, windows
 from bolt_py.elf.binary import Binary
 from bolt_py.verify.subject import NOWHERE
@@ -51,17 +51,17 @@ def glimpse(binary: Binary, addresses: Ints) -> Glimpse:
     mode, has_sib = modrm >> 6, (modrm < 0xC0) & (modrm & 7 == 4)
     wide = (mode == 2) | ((mode == 0) & (np.where(has_sib, sib, modrm) & 7 == 5))
     forms = [  # How to know it, its kind, and its size after the prefixes.
-        ((first == 0x90) & (rex & 1 == 0), x86.NOP, 1),
-        ((first == 0x0F) & (second == 0x1F), x86.NOP, 3 + has_sib + (mode == 1) + 4 * wide),
-        (word[np.minimum(at, len(word) - 1)] == ENDBR64, x86.NOP, 4),
-        (first == 0xEB, x86.JMP, 2),
-        (first & 0xF0 == 0x70, x86.JCC, 2),
-        ((first == 0xE9) & has_rel32, x86.JMP, 5),
-        ((first == 0xE8) & has_rel32, x86.CALL, 5),
-        ((first == 0x0F) & (second & 0xF0 == 0x80) & has_rel32, x86.JCC, 6),
+        ((first == 0x90) & (rex & 1 == 0), disassembly.NOP, 1),
+        ((first == 0x0F) & (second == 0x1F), disassembly.NOP, 3 + has_sib + (mode == 1) + 4 * wide),
+        (word[np.minimum(at, len(word) - 1)] == ENDBR64, disassembly.NOP, 4),
+        (first == 0xEB, disassembly.JMP, 2),
+        (first & 0xF0 == 0x70, disassembly.JCC, 2),
+        ((first == 0xE9) & has_rel32, disassembly.JMP, 5),
+        ((first == 0xE8) & has_rel32, disassembly.CALL, 5),
+        ((first == 0x0F) & (second & 0xF0 == 0x80) & has_rel32, disassembly.JCC, 6),
     ]
     matches = [match & known for match, _, _ in forms]
-    kind = np.select(matches, [form[1] for form in forms], x86.PLAIN)
+    kind = np.select(matches, [form[1] for form in forms], disassembly.PLAIN)
     size = np.select(matches, [form[2] for form in forms], 0)
     rel32 = word[np.minimum(at + size - 4, len(word) - 1)].astype(np.int32)
     end = addresses + at - offsets + size
@@ -79,9 +79,9 @@ def settle(binary: Binary, addresses: Ints) -> Ints:
         if not len(rows):
             break
         seen = glimpse(binary, here[rows])
-        passes = (seen.kind == x86.NOP) | (seen.kind == x86.JMP)
+        passes = (seen.kind == disassembly.NOP) | (seen.kind == disassembly.JMP)
         rows = rows[passes]
-        here[rows] = np.where(seen.kind == x86.NOP, seen.end, seen.target)[passes]
+        here[rows] = np.where(seen.kind == disassembly.NOP, seen.end, seen.target)[passes]
         looped = here[rows] == marks[rows]
         here[rows[looped]] = ENDLESS
         rows = rows[~looped]

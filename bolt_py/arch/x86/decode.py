@@ -37,7 +37,8 @@ class Kind(IntEnum):
     RIGID = 9  # It depends on its address in a way that no copy can keep.
 
 
-PLAIN, NOP, CALL, INDIRECT_CALL, XBEGIN, JCC, JMP, INDIRECT_JMP, RET, RIGID = Kind
+# As plain numbers, which the loops over all instructions compare faster.
+PLAIN, NOP, CALL, INDIRECT_CALL, XBEGIN, JCC, JMP, INDIRECT_JMP, RET, RIGID = map(int, Kind)
 TRAPS = ("ud2", "ud1", "ud0", "hlt")  # Execution does not go on after these.
 ENDBR64 = b"\xf3\x0f\x1e\xfa"
 UD2 = b"\x0f\x0b"

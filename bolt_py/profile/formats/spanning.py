@@ -2,7 +2,7 @@
 
 What flows into a block flows out of it, so a block with one unknown edge gives that edge's
 count, and a tree always has such a block. A block that can also be entered or left some other
-way (a call, a return, an exception) is a gate: it gives no equation, and belongs to the root.
+way (a call, a return, an exception) is open: it gives no equation, and belongs to the root.
 """
 
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,7 @@ from bolt_py.profile.model import EXTERNAL
 ENTERED, LEFT = 1, 2
 NONE = -1  # In place of a block or a counter.
 NO_TARGET = -(1 << 31)
-HEADER_WORDS, EDGE_WORDS, GATE_WORDS, CALL_WORDS = 6, 5, 4, 3
+HEADER_WORDS, EDGE_WORDS, OPEN_WORDS, CALL_WORDS = 6, 5, 4, 3
 WORDS_AT_ONCE = 1 << 20
 
 
@@ -26,7 +26,7 @@ class _Graphs(NamedTuple):
 
     block_count: int
     edges: Ints  # Source, target, counter, the source's last instruction, the destination.
-    gates: Ints  # Block, ways, counter, the function's address if it starts here, else 0.
+    open_blocks: Ints  # Block, passages, counter, the function's address if it starts here, else 0.
     calls: Ints  # Block, site, target.
 
 
@@ -70,10 +70,10 @@ def split_graphs(
             header = words[at : at + HEADER_WORDS].tolist()
             if len(header) < HEADER_WORDS or min(header) < 0:
                 raise BadInputError(f"{where}: a function's graph has a bad header")
-            start, _, blocks, edges, gates, calls = header
+            start, _, blocks, edges, open_blocks, calls = header
             at += HEADER_WORDS
-            end = at + edges * EDGE_WORDS + gates * GATE_WORDS + calls * CALL_WORDS
-            if end > len(words) or blocks > edges + gates:
+            end = at + edges * EDGE_WORDS + open_blocks * OPEN_WORDS + calls * CALL_WORDS
+            if end > len(words) or blocks > edges + open_blocks:
                 raise _cut(where, origin + start)
             yield header, words[at:end]
             at = end
@@ -86,7 +86,7 @@ def _cut(where: str, address: int) -> BadInputError:
 def _join(where: str, headers: Ints, words: Ints, origin: int) -> _Graphs:
     starts, owns, blocks, *lengths, first_counters = headers.T
     starts, first_blocks = starts + origin, np.cumsum(blocks) - blocks
-    widths = EDGE_WORDS, GATE_WORDS, CALL_WORDS
+    widths = EDGE_WORDS, OPEN_WORDS, CALL_WORDS
     sizes = np.column_stack(lengths) * widths
     offsets = (np.cumsum(sizes) - sizes.ravel()).reshape(-1, 3)
 
@@ -104,17 +104,17 @@ def _join(where: str, headers: Ints, words: Ints, origin: int) -> _Graphs:
 
     edges, bases = table(0, (0, 1), True)
     edges[3:] += bases
-    gates, bases = table(1, (0,), True)
-    gates[3] = bases * (gates[3] == 0)
+    open_blocks, bases = table(1, (0,), True)
+    open_blocks[3] = bases * (open_blocks[3] == 0)
     calls, bases = table(2, (0,), False)
     calls[1:] = calls[1] + bases, np.where(calls[2] == NO_TARGET, EXTERNAL, calls[2] + bases)
-    return _Graphs(int(blocks.sum()), edges, gates, calls)
+    return _Graphs(int(blocks.sum()), edges, open_blocks, calls)
 
 
 def _solve(graphs: _Graphs, values: Ints) -> tuple[Ints, Ints]:
     """The last element of `values`, and of each array over blocks, stands for NONE."""
     sources, targets, counters, lasts, destinations = graphs.edges
-    gates, ways, gate_counters, addresses = graphs.gates
+    open_blocks, passages, open_counters, addresses = graphs.open_blocks
     counts = values[counters]
 
     def total(blocks: Ints, amounts: Ints | int) -> Ints:
@@ -126,7 +126,7 @@ def _solve(graphs: _Graphs, values: Ints) -> tuple[Ints, Ints]:
     unknown = np.flatnonzero(counters == NONE)
     ends = joined([sources[unknown], targets[unknown]])
     degree, named = total(ends, 1), total(ends, np.tile(unknown, 2))  # The sum of their indices.
-    degree[gates] = degree[NONE] = -1
+    degree[open_blocks] = degree[NONE] = -1
     leaves = np.flatnonzero(degree == 1)
     while len(leaves):
         edges, once = np.unique(named[leaves], return_index=True)
@@ -141,11 +141,11 @@ def _solve(graphs: _Graphs, values: Ints) -> tuple[Ints, Ints]:
 
     counts = np.maximum(counts, 0)  # A run that was killed inside a block leaves an error of one.
     inflow, outflow = total(targets, counts), total(sources, counts)
-    entered = ways & ENTERED != 0
-    inflow[gates[entered]] = np.where(gate_counters == NONE, outflow[gates], values[gate_counters])[
-        entered
-    ]
+    entered = passages & ENTERED != 0
+    inflow[open_blocks[entered]] = np.where(
+        open_counters == NONE, outflow[open_blocks], values[open_counters]
+    )[entered]
     blocks, sites, callees = graphs.calls
     rows = np.concatenate([[lasts, destinations, counts], [sites, callees, inflow[blocks]]], 1).T
-    entries = np.column_stack([addresses, inflow[gates]])[entered & (addresses > 0)]
+    entries = np.column_stack([addresses, inflow[open_blocks]])[entered & (addresses > 0)]
     return rows[rows[:, 2] > 0], entries[entries[:, 1] > 0]

@@ -81,11 +81,11 @@ def test_a_pointer_with_a_wide_or_high_tag_still_equals_its_function(tag, flags,
     #include "hazard.h"
     KEEP static u64 first(u64 x) { return opaque(x) * 7; }
     KEEP __attribute__((aligned(16))) static u64 second(u64 x) { return opaque(x) * 3; }
-    u64 (*volatile plain)(u64) = second;
+    u64 (*volatile untagged)(u64) = second;
     volatile u64 tagged = (u64)second + (TAG);
     static void run(int eval) {
-        for (u64 i = 0; i < ROUNDS; i++) note(first(plain(i)));
-        CHECK(opaque(tagged - (TAG)) == (u64)plain);
+        for (u64 i = 0; i < ROUNDS; i++) note(first(untagged(i)));
+        CHECK(opaque(tagged - (TAG)) == (u64)untagged);
     }
     """
     assert_both_same(build(source, tmp_path / "app", f"-DTAG={tag}", *flags.split()))

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from commands import PROGRAM
-from toolchain import build, tool
+from toolchain import build, run, tool
 
 from bolt_py.application import keeper
 from bolt_py.application.launch import Launch
@@ -67,3 +67,17 @@ def test_the_command_gets_no_blocked_signal_and_our_process_group(tmp_path):
         Launch(["cat", "/proc/self/status"], streams=(None, seen, None)).run()
     status = (tmp_path / "seen").read_text()
     assert f"SigBlk:\t{0:016}" in status and f"NSpgid:\t{os.getpgrp()}\n" in status
+
+
+def test_signals_are_held_while_the_demangler_loads():
+    code = """if True:
+        import signal, sys
+        from bolt_py.elf.demangle import demangle
+        def watch(event, arguments):
+            if event == "import" and arguments[0].startswith("lief"):
+                print(signal.SIGINT in signal.pthread_sigmask(signal.SIG_BLOCK, []))
+        sys.addaudithook(watch)
+        print(demangle("plain"), "lief" in sys.modules), demangle("_Z1fv")
+    """
+    first, *held = run(sys.executable, "-c", code).stdout.splitlines()
+    assert first == "plain False" and set(held) == {"True"}

@@ -8,6 +8,8 @@ import io
 import signal
 import warnings
 from enum import Enum
+from functools import cache
+from importlib import import_module
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
@@ -45,12 +47,19 @@ def _number(member: Enum | int) -> int:
     return (member if isinstance(member, int) else int(member.value)) % (1 << 32)
 
 
-def _parse(binary: Binary, symbols: bool) -> "lief.ELF.Binary":
+@cache
+def load_lief() -> None:
+    """Before `import lief`, which aborts the process if a signal's handler raises meanwhile."""
     held = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        import lief  # It aborts the process if a signal's handler raises meanwhile.
+        import_module("lief")
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, held)
+
+
+def _parse(binary: Binary, symbols: bool) -> "lief.ELF.Binary":
+    load_lief()
+    import lief
 
     lief.logging.disable()
     config = lief.ELF.ParserConfig()

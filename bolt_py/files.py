@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import io
 import os
 import secrets
 import shutil
@@ -28,7 +29,9 @@ def open_input(path: Path) -> Iterator[BinaryIO]:
         with path.open("rb") as file:
             yield file
     except OSError as error:
-        raise BadInputError(f"{path}: cannot read: {error.strerror}") from error
+        is_unseekable = isinstance(error, io.UnsupportedOperation) or error.errno == errno.ESPIPE
+        cause = "it is a pipe, and must be a regular file" if is_unseekable else error.strerror
+        raise BadInputError(f"{path}: cannot read: {cause}") from error
 
 
 @contextmanager

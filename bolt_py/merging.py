@@ -67,19 +67,22 @@ def _group_by_weight(paths: list[Path], weights: Sequence[float] | None) -> dict
     for path, weight in zip(paths, weights or [1] * len(paths)):
         if not 0 <= weight < math.inf:
             raise BadInputError(f"{path}: a weight is a number of 0 or more, not {weight}")
-        groups[weight] += list_profiles([path])
+        groups[weight] += _list_profiles(path)
     return groups
 
 
-def list_profiles(paths: Sequence[Path]) -> list[Path]:
-    """Directories stand for the files in them, hidden ones aside."""
-    found = []
-    for path in paths:
-        inside = [p for p in sorted(path.rglob("*")) if p.is_file() and not p.name.startswith(".")]
-        if path.is_dir() and not inside:
-            raise BadInputError(f"{path}: the directory holds no profile")
-        found += inside or [path]
-    return found
+def _list_profiles(path: Path) -> list[Path]:
+    """A directory stands for the files in it, but for hidden ones and those in hidden folders."""
+    if not path.is_dir():
+        return [path]
+    inside = [
+        file
+        for file in sorted(path.rglob("*"))
+        if file.is_file() and not any(part.startswith(".") for part in file.relative_to(path).parts)
+    ]
+    if not inside:
+        raise BadInputError(f"{path}: the directory holds no profile")
+    return inside
 
 
 class _Inputs:

@@ -4,11 +4,13 @@ import os
 import stat
 import struct
 import sys
+from pathlib import Path
 
 import pytest
 from toolchain import run
 
-from bolt_py.errors import OutputError
+from bolt_py.elf.binary import read_binary
+from bolt_py.errors import BadInputError, OutputError
 from bolt_py.files import CAPABILITIES, check_outputs, open_output, write_binary
 
 NOBODY = 65534
@@ -109,3 +111,12 @@ def test_a_set_id_bit_never_passes_to_another_user(original, tmp_path, monkeypat
     monkeypatch.setattr(os, "fchown", refuse)
     (warning,) = write_binary(tmp_path / "out", b"new", original)
     assert "set-user-ID" in warning and (tmp_path / "out").stat().st_mode == 0o100755
+
+
+def test_a_pipe_in_place_of_a_program_is_named():
+    reading, writing = os.pipe()
+    with open(reading, "rb"), open(writing, "wb") as pipe, open(sys.executable, "rb") as program:
+        pipe.write(program.read(4096))
+        pipe.flush()
+        with pytest.raises(BadInputError, match="it is a pipe"):
+            read_binary(Path(f"/dev/fd/{reading}"))

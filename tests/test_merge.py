@@ -122,3 +122,10 @@ def test_llvm_reads_and_keeps_the_build(app, write, tmp_path, is_sampled):
     assert said[0] == said[1] and "have non-empty execution profile" in said[0]
     theirs = run(LLVM / "merge-fdata", named, named).stdout
     assert merged(write(theirs)) == merged([named, named])
+
+
+def test_hidden_files_and_folders_are_passed_over(tmp_path):
+    for name in ("a/one", "a/.partial", ".git/HEAD"):
+        (tmp_path / ".top" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / ".top" / name).write_text(ONE + EDGE(0, 1))
+    assert merged([tmp_path / ".top"]) == (ONE + EDGE(0, 1), ())

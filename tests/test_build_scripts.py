@@ -119,6 +119,12 @@ def test_the_second_profile_is_one_that_bolt_reads(app):
     assert_optimized(app)
 
 
+def test_either_profile_may_go_to_a_device(app):
+    Path("text").write_text(f"S {symbols(app)['step']:x} 9000\n")
+    call("perf2bolt", app, "-pa", "-p=text", "-o=app.fdata", "-w=/dev/null")
+    assert " 9000\n" in Path("app.fdata").read_text()
+
+
 def test_llvm_reads_the_merged_profile(app):
     llvm_bolt = tool("llvm-bolt")
     profile(app)

@@ -2,9 +2,11 @@
 
 import shutil
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 import bolt_py
+from bolt_py.application.scratch import scratch_directory
 from bolt_py.cli.arguments import Arguments, UsageError
 from bolt_py.cli.command import begin_job, run_command
 from bolt_py.cli.console import Console
@@ -69,12 +71,15 @@ def run_aggregation(arguments: Arguments, console: Console) -> None:
     if wanted == "yaml" or "w" in arguments:
         console.note("writing fdata in place of YAML; bolt and merge-fdata read it")
     recordings = arguments.paths("p")
-    # -o may be /dev/null when -w names the profile that is wanted.
-    first = arguments.path("w") or output
-    result = bolt_py.aggregate(binary, recordings, first, options, progress=console.progress)
-    if first != output:
-        with open_input(first) as profile, open_output(output) as copy:
-            shutil.copyfileobj(profile, copy)
+    convert = partial(bolt_py.aggregate, binary, recordings, progress=console.progress)
+    if second := arguments.path("w"):
+        with scratch_directory() as scratch:  # Either may be a device, which cannot be read back.
+            result = convert(scratch / "profile", options)
+            for path in (second, output):
+                with open_input(scratch / "profile") as profile, open_output(path) as copy:
+                    shutil.copyfileobj(profile, copy)
+    else:
+        result = convert(output, options)
     write_stats(arguments, result)
     console.warn(result.warnings)
     console.summarize(describe_aggregation(result, output, options.context_sensitive))

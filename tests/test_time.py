@@ -89,6 +89,13 @@ def test_the_printed_command_optimizes_the_hot_files(system):
     call(*words[:-2], "9", "9")
 
 
+def test_a_shell_reads_the_printed_words_back():
+    words = ["plain", "a b", "two\nlines, it's \\ caf\xe9", os.fsdecode(b"\xff\x1b")]
+    said = call("bolt", "--", build(PROGRAM, Path("app")).absolute(), 90000000, 0, *words)
+    run("bash", "-c", f"printf '%s\\0' {said.stdout.splitlines()[-1]} > words")
+    assert Path("words").read_bytes().split(b"\0")[-5:-1] == list(map(os.fsencode, words))
+
+
 def test_a_driver_learns_that_its_libraries_have_the_time():
     build_tree(Path("install"))
     said = call("bolt", "install/bin/app", "-o=out", "-report=page", "--", "{}", 20000000, 9000000)

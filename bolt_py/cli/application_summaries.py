@@ -1,5 +1,6 @@
 """The lines that end the jobs on a tree or a wheel, and `bolt -- COMMAND`."""
 
+import os
 import shlex
 from collections.abc import Iterator
 
@@ -45,7 +46,7 @@ def describe_hot_files(time: TimeResult, verbose: bool) -> Iterator[str]:
         yield _file_line(time.jit_share, "code made at run time (JIT), which cannot be optimized")
     yield from (row("note", text) for text in time.notes)
     yield "To optimize:" if time.commands else "No file is worth optimizing."
-    yield from (f"  {shlex.join(command)}" for command in time.commands)
+    yield from (f"  {' '.join(map(_quote, command))}" for command in time.commands)
 
 
 def _describe_file(result: OptimizeResult) -> Iterator[str]:
@@ -63,3 +64,11 @@ def _describe_file(result: OptimizeResult) -> Iterator[str]:
 
 def _file_line(share: float | None, text: str) -> str:
     return f"  {'' if share is None else percent(share):>10}  {text}"
+
+
+def _quote(word: str) -> str:
+    """The console escapes what cannot be printed, and a shell undoes that only within $'...'."""
+    if word.isprintable():
+        return shlex.quote(word)
+    escaped = os.fsencode(word).decode("latin-1").encode("unicode_escape").decode()
+    return "$'" + escaped.replace("'", r"\'") + "'"

@@ -26,8 +26,10 @@ from bolt_py.results import (
     Footprint,
     FunctionResult,
     InstrumentResult,
+    MeasureResult,
     MergeResult,
     OptimizeResult,
+    OriginalPlace,
     TimeResult,
 )
 
@@ -74,18 +76,18 @@ _LAZY = {
     "find_hot_files": "application.hot_files",
     "aggregate": "conversion",
     "merge": "merging",
-    **dict.fromkeys(["OriginalPlace", "translate"], "lookup"),
-    **dict.fromkeys(["MeasureResult", "measure"], "application.speedup"),
+    "translate": "lookup",
+    "measure": "application.speedup",
     "train_and_optimize": "application.train",
 }
 
 if TYPE_CHECKING:
     from bolt_py.application.hot_files import find_hot_files
     from bolt_py.application.packages import check, optimize_application
-    from bolt_py.application.speedup import MeasureResult, measure
+    from bolt_py.application.speedup import measure
     from bolt_py.application.train import train_and_optimize
     from bolt_py.conversion import aggregate
-    from bolt_py.lookup import OriginalPlace, translate
+    from bolt_py.lookup import translate
     from bolt_py.merging import merge
     from bolt_py.pipeline import instrument, optimize
 else:

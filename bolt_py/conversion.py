@@ -12,12 +12,10 @@ from bolt_py.ir.reasons import Reason
 from bolt_py.lift.program import Program, read_program
 from bolt_py.options import AggregateOptions
 from bolt_py.origin.image import as_original
-from bolt_py.origin.new_code import read_new_code
 from bolt_py.profile import sources
 from bolt_py.profile.addresses import AddressProfile, names_of, to_names, undescribed_warnings
 from bolt_py.profile.contexts.unwinder import ContextCounts
 from bolt_py.profile.execution import counted_execution, recorded_execution
-from bolt_py.profile.formats.counter_file import build_name, code_digest
 from bolt_py.profile.formats.fdata import write_fdata
 from bolt_py.profile.model import Recording
 from bolt_py.profile.perf.findings import HOW_TO_RECORD_CONTEXTS
@@ -48,6 +46,7 @@ def aggregate(
     elf = as_original(recorded)
     if elf is recorded:
         check_supported(elf)
+    build = sources.build_of(recorded, elf)
     is_recorded, contexts = _are_recordings(paths, options), None
     if options.context_sensitive:
         program = read_program(elf, workers)
@@ -58,20 +57,21 @@ def aggregate(
             recording = sources.read_recordings(recorded, paths, options, workers)
         program = read_program(elf, workers)
     if is_recorded:
-        found = aggregate_recording(program, recording, workers)
+        found, warnings = aggregate_recording(program, recording, workers), recording.warnings
     else:
-        found = Aggregation(sources.read_counted(program, paths, options, workers), 0, 0, 0, {})
-    if not found.profile.total > found.profile.unmatched:
+        counted, warnings = sources.read_counted(program, build, paths, options, workers)
+        found = Aggregation(counted)
+    if found.profile.total <= found.profile.unmatched:
         raise BadInputError(f"{paths[0]}: {_why_nothing_fits(elf, found.profile, is_recorded)}")
-    warnings, wrapped_share = recording.warnings + _trace_warnings(found), None
+    warnings, wrapped_share = warnings + _trace_warnings(found), None
     with open_output(Path(output)) as file:
         if options.format == "fdata":
             named = to_names(found.profile, names_of(program))
-            write_fdata(named, file, _builds(recorded, elf))
+            write_fdata(named, file, [build] if build else [])
             records = len(named.branches) + len(named.samples)
         else:
             samples = _for_compiler(program, recording, found.profile, contexts, options, workers)
-            file.write(samples.text)
+            file.write(samples.content)
             records, wrapped_share = samples.functions, samples.wrapped_share
             warnings += samples.warnings
     return AggregateResult(
@@ -143,13 +143,6 @@ def _for_compiler(
     return sample_profile.build_sample_profile(program.binary, *ran, workers)
 
 
-def _builds(recorded: Binary, original: Binary) -> list[str]:
-    """A map of version 1 gives back the original's code only nearly, and so not its digest."""
-    if original is not recorded and read_new_code(recorded).map.version == 1:
-        return []
-    return [build_name(code_digest(original))]
-
-
 def _why_nothing_fits(elf: Binary, profile: AddressProfile, is_recorded: bool) -> str:
     start = f"no sample lies in a function of {elf.path}"
     if profile.undescribed:
@@ -164,9 +157,8 @@ def _why_nothing_fits(elf: Binary, profile: AddressProfile, is_recorded: bool) -
 def _trace_warnings(found: Aggregation) -> list[str]:
     warnings = undescribed_warnings(found.profile)
     # Every program has a few of those in its start-up code.
-    if doubts := [
-        f"{name}: {why}" for name, why in found.doubts.items() if why != Reason.UNBOUNDED.value
-    ]:
+    doubts = [f"{at}: {why}" for at, why in found.doubts.items() if why != Reason.UNBOUNDED.value]
+    if doubts:
         warnings.append(f"{len(doubts)} functions were left alone, such as {'; '.join(doubts[:3])}")
     if found.mismatching > MAX_MISMATCHING_SHARE * found.traces:
         share = found.mismatching / found.traces

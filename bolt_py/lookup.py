@@ -1,36 +1,20 @@
 """The operation behind `-translate`: from an output's addresses to places in its input."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from bolt_py.arrays import ints
-from bolt_py.elf import constants as c
 from bolt_py.elf.address_map import RUNTIME, TABLE
 from bolt_py.elf.binary import read_binary
-from bolt_py.elf.eh_frame import read_eh_frame
 from bolt_py.elf.headers import MAX_ADDRESS
-from bolt_py.elf.relocations import read_dynamic_relocations
-from bolt_py.elf.symbols import read_symbols
 from bolt_py.files import PathLike
 from bolt_py.lift.data_pointers import within
-from bolt_py.lift.regions import discover_regions
 from bolt_py.origin.crash_logs import LogReader
 from bolt_py.origin.image import restore_original
 from bolt_py.origin.new_code import read_new_code
-
-
-@dataclass(frozen=True, kw_only=True)
-class OriginalPlace:
-    address: int
-    """In the original file."""
-    function: str
-    """Empty if neither a symbol nor an FDE covers the address."""
-    offset: int
-    moved: bool
-    """The address that was asked for lies in new code."""
-    as_return_address: "OriginalPlace | None" = None
-    """Where the original returns to, if the address follows a call and that is another place."""
+from bolt_py.origin.regions import read_regions
+from bolt_py.results import OriginalPlace
 
 
 def translate(optimized: PathLike, addresses: Iterable[int]) -> list[OriginalPlace | None]:
@@ -44,10 +28,8 @@ def translate(optimized: PathLike, addresses: Iterable[int]) -> list[OriginalPla
 class Translator:
     def __init__(self, optimized: PathLike) -> None:
         self._code = read_new_code(read_binary(Path(optimized)))
-        self._original = original = restore_original(self._code)
-        tables = read_symbols(original, c.SHT_SYMTAB), read_symbols(original, c.SHT_DYNSYM)
-        frame, relocations = read_eh_frame(original), read_dynamic_relocations(original)
-        self._regions = discover_regions(original, frame, tables, relocations)
+        self._original = restore_original(self._code)
+        self._regions = read_regions(self._original)
         self.log = LogReader(self._code, self._regions)
 
     def places(self, addresses: Sequence[int]) -> list[OriginalPlace | None]:

@@ -40,6 +40,9 @@ class InstrumentOptions:
     only_functions: tuple[str, ...] = ()
     """If there are any, a function that none of them matches is left alone."""
 
+    def __post_init__(self) -> None:
+        _make_paths(self, "counter_file")
+
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizeOptions:
@@ -70,8 +73,16 @@ class OptimizeOptions:
     """The earlier build on which the profile was taken, or an optimized copy of that build."""
 
     def __post_init__(self) -> None:
+        _make_paths(self, "report", "profiled_binary")
         if self.max_growth is not None and not 0 <= self.max_growth < math.inf:
             raise BadInputError(f"max_growth is a percentage of at least 0, not {self.max_growth}")
+
+
+def _make_paths(options: object, *names: str) -> None:
+    """A string serves as a path here, as it does in each operation's arguments."""
+    for name in names:
+        if value := getattr(options, name):
+            object.__setattr__(options, name, Path(value))
 
 
 def is_package(path: Path) -> bool:

@@ -186,3 +186,31 @@ class ApplicationResult:
     """The number of the others."""
     time: TimeResult | None = None
     warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeasureResult:
+    speedup: float
+    """The median, over pairs of runs, of the original's CPU time divided by the copy's."""
+    low: float
+    """With `high`, a 95% confidence interval. There is a gain if this is above 1."""
+    high: float
+    pairs: int
+    seconds_before: float
+    seconds_after: float
+    output_compared: bool
+    """False if the original's own output differs from run to run."""
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class OriginalPlace:
+    address: int
+    """In the original file."""
+    function: str
+    """Empty if neither a symbol nor an FDE covers the address."""
+    offset: int
+    moved: bool
+    """The address that was asked for lies in new code."""
+    as_return_address: "OriginalPlace | None" = None
+    """Where the original returns to, if the address follows a call and that is another place."""

@@ -33,7 +33,7 @@ from bolt_py.lift.regions import NAMELESS
 from bolt_py.options import AggregateOptions, InstrumentOptions, OptimizeOptions
 from bolt_py.profile.addresses import to_names
 from bolt_py.profile.formats import counter_file
-from bolt_py.profile.formats.fdata import read_fdata, write_fdata
+from bolt_py.profile.formats.fdata import parse_fdata, write_fdata
 from bolt_py.profile.formats.preaggregated import read_preaggregated
 from bolt_py.profile.sources import read_contexts, read_recordings
 from bolt_py.workers import Workers
@@ -221,7 +221,9 @@ class Samples:
         fields = [line.split() for line in branches.splitlines()]
         samples = b"".join(b" ".join([*f[3:6], f[7]]) + b"\n" for f in fields)
         seeds = [branches, b"no_lbr cpu-clock:u:\n" + samples + b"4 main a 4 total 8 1\n"]
-        return Format(seeds, damage_text, self._optimize, lambda data: read_fdata(self.write(data)))
+        return Format(
+            seeds, damage_text, self._optimize, lambda data: parse_fdata(self.write(data))
+        )
 
     def _preaggregated(self):
         traces = [

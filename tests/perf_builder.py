@@ -37,9 +37,10 @@ class Event:
     id: int = 1
     attr_size: int = 128
     sample_id_all: bool = True
+    maps_with_build_ids: bool = False
 
     def attr(self):
-        flags = 0b110 << 4 | self.sample_id_all << 18
+        flags = 0b110 << 4 | self.sample_id_all << 18 | self.maps_with_build_ids << 34
         head = struct.pack("<II", 0, self.attr_size)
         body = words(0, 1000, self.fields, self.read_format, flags, 0, 0, 0, self.branch_type)
         return (head + body).ljust(self.attr_size, b"\0")[: self.attr_size]

@@ -50,6 +50,18 @@ def test_the_operations_print_nothing(tmp_path, monkeypatch, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_paths_may_be_strings_or_objects_everywhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    app = build(PROGRAM, Path("app"))
+    counted = bolt_py.instrument(app, "inst", bolt_py.InstrumentOptions(counter_file="counts"))
+    assert counted.counter_file == str(tmp_path / "counts")
+    options = bolt_py.OptimizeOptions(report="page", profiled_binary="unused")
+    bolt_py.train_and_optimize(app, [app.absolute(), "5"], "out", options)
+    assert Path("page").exists()
+    with pytest.raises(bolt_py.TrainingError, match="list of words"):
+        bolt_py.find_hot_files([app, 5])
+
+
 def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     build(PROGRAM, Path("app"))

@@ -8,7 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from bolt_py.errors import BadInputError, BoltError
-from bolt_py.profile.formats.fdata import MAX_LINE_LENGTH, read_fdata, write_fdata
+from bolt_py.profile.formats.fdata import parse_fdata, write_fdata
+from bolt_py.profile.formats.lines import MAX_LINE_LENGTH
 from bolt_py.profile.model import MAX_COUNT, Profile
 
 BRANCHES = b"""\
@@ -27,7 +28,7 @@ SEEDED = settings(
 def read(tmp_path):
     def read(data, into=None):
         (tmp_path / "p.fdata").write_bytes(data)
-        return read_fdata(tmp_path / "p.fdata", into)
+        return parse_fdata(tmp_path / "p.fdata", into).profile
 
     return read
 

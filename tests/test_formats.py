@@ -16,7 +16,7 @@ import bolt_py
 from bolt_py.elf.address_map import AddressMap, parse_address_map
 from bolt_py.elf.reader import Reader
 from bolt_py.errors import BadInputError
-from bolt_py.profile.formats.fdata import read_fdata
+from bolt_py.profile.formats.fdata import parse_fdata
 
 GOLDEN = Path(__file__).resolve().parent / "golden"
 COUNTERS = gzip.decompress((GOLDEN / "counters-v1.gz").read_bytes())
@@ -71,7 +71,9 @@ def test_fdata_is_written_back_as_it_was(name):
 
 
 def test_fdata_means_what_it_meant():
-    branches, samples = (read_fdata(GOLDEN / f"{name}.fdata") for name in ("branches", "samples"))
+    branches, samples = (
+        parse_fdata(GOLDEN / f"{name}.fdata").profile for name in ("branches", "samples")
+    )
     assert branches.branches["catcher", 4, "thrower", 0] == [2000, 0]
     assert branches.branches["", 0, "main", 0] == [2, 0]
     assert samples.samples == {("catcher.cold/1", 0x11): 3, ("main", 0x18): 40, ("odd name", 0): 1}

@@ -10,7 +10,7 @@ import bolt_py
 from bolt_py import pipeline
 from bolt_py.errors import BadInputError
 from bolt_py.options import InstrumentOptions
-from bolt_py.profile.formats.fdata import read_fdata
+from bolt_py.profile.formats.fdata import parse_fdata
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def program(tmp_path):
 def merged(*profiles):
     output = profiles[0].with_name("merged.out")
     bolt_py.merge(profiles, output)
-    return read_fdata(output).branches
+    return parse_fdata(output).profile.branches
 
 
 def calls(*profiles):
@@ -174,7 +174,9 @@ def test_edges_agree_with_llvm(tmp_path):
     run(tmp_path / "llvm", "eval")
     ours = merged(train(program, "eval"))
     inner = {
-        k: v for k, v in read_fdata(theirs).branches.items() if k[0] == k[2] == "two_switches/1"
+        k: v
+        for k, v in parse_fdata(theirs).profile.branches.items()
+        if k[0] == k[2] == "two_switches/1"
     }
     assert len(inner) > 15
     assert {key: ours.get(key) for key in inner} == inner

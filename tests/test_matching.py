@@ -202,3 +202,11 @@ def test_pairs_must_be_best_for_both():
     scores = np.array([0.9, 0.8, 0.7, 0.1])
     assert best_pairs(old, new, scores).tolist() == [True, False, False, True]
     assert best_pairs(old, new, scores, 0.15).tolist() == [False, False, False, True]
+
+
+def test_the_old_builds_debug_file_gives_the_profiles_names(release, tmp_path):
+    old, split, debug = release(), tmp_path / "old", tmp_path / "old.debug"
+    bolt_py.merge([old.counters], tmp_path / "fdata")
+    run("objcopy", "--only-keep-debug", old.path, debug)
+    run("objcopy", "--strip-all", f"--add-gnu-debuglink={debug}", old.path, split)
+    assert carry(old.path, split, tmp_path / "fdata").exact == 1

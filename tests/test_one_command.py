@@ -195,3 +195,8 @@ print(bolt_py.measure("app", "app", ["sh", "-c", 'read n && "$0" $n', "{}"]).out
 
 def test_the_interval_is_the_sign_tests():
     assert [speedup.count_outside_interval(size) for size in (6, 8, 9, 20, 30)] == [0, 0, 1, 5, 9]
+
+
+def test_the_report_has_the_training_runs_warnings(app, fallback):
+    train(app, "{}", flags=["-report=page"])
+    assert "no private mounts" in Path("page").read_text()

@@ -23,8 +23,8 @@ from bolt_py.profile.model import EXTERNAL, Target, combine
 from bolt_py.profile.perf import counts as perf_counts
 from bolt_py.profile.perf import reader as perf
 from bolt_py.profile.perf import records as perf_records
-from bolt_py.profile.perf.file import open_perf_file
-from bolt_py.profile.perf.reader import is_perf_data, read_perf_data
+from bolt_py.profile.perf.file import is_perf_data, open_perf_file
+from bolt_py.profile.perf.reader import read_perf_data
 from bolt_py.profile.perf.samples import decode_samples
 
 REAL = Path(__file__).resolve().parents[2] / "shared" / "perf-data"
@@ -301,7 +301,7 @@ def test_addresses_are_used_without_branch_entries(read, event):
     assert recording.ips.tolist() == [[EXTERNAL, 2], [0x1234, 2]]
 
 
-def test_callers_of_timer_samples(read):
+def test_the_frames_of_call_chains(tmp_path):
     event, user = pb.Event(pb.PLAIN | pb.CALLCHAIN), 2**64 - 512
     here, caller, outer = BIAS + 0x1234, BIAS + 0x2005, BIAS + 0x3005
     samples = [
@@ -314,9 +314,15 @@ def test_callers_of_timer_samples(read):
         event.sample(ip=here, chain=[]),
         event.sample(ip=here, chain=[user, here, caller, 2**64 - 1]),  # perf discards it too.
     ]
-    recording = read(built(load(event), *samples, event=event))
-    assert recording.callers.tolist() == [[0x1234, 0x2005, 2], [0x1234, 0x3005, 1]]
-    assert combine([recording] * 2).callers[:, 2].tolist() == [4, 2]
+    (tmp_path / "perf.data").write_bytes(built(*samples, event=event))
+    with open_perf_file(tmp_path / "perf.data") as file:
+        (chunk,) = file.chunks()
+        (decoded,) = decode_samples(chunk, chunk.samples, file.events)
+    frames, lengths = decoded.frames(decoded.depths >= 0)
+    assert [chain.tolist() for chain in np.split(frames, lengths.cumsum()[:-1])] == [
+        *[[here, caller, outer]] * 2,
+        *([here, outer], [here, LIBRARY, outer], [here, caller], [here], [caller], [], []),
+    ]
 
 
 def test_wrong_path_entries_are_dropped(read):

@@ -126,3 +126,8 @@ def test_other_fields_and_options(read):
 def test_refusals(read, text, message):
     with pytest.raises(BadInputError, match=message):
         read(text)
+
+
+def test_a_pid_that_the_text_lacks_is_named(read):
+    with pytest.raises(BadInputError, match="no mapping of pid 8"):
+        read(PLAIN, pid=8)

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from commands import call
 from toolchain import PROGRAMS, ROOT, run, tool, train
 
 from bolt_py.dwarf.sample_profile import build_sample_profile
@@ -88,7 +89,7 @@ def test_lines_above_the_function_wrap(tmp_path):
         "#line 23\n  return 0;\n}\n"
     )
     profile = profile_of_whole(build(tmp_path, "clang", [source], "-g"), "main")
-    assert profile.text.decode().splitlines()[1:] == [" 1: 10", " 3: 10", " 65521: 10"]
+    assert profile.content.decode().splitlines()[1:] == [" 1: 10", " 3: 10", " 65521: 10"]
     assert profile.wrapped_share == pytest.approx(1 / 3)
 
 
@@ -99,7 +100,7 @@ def test_unrolled_lines_count_for_each_copy(tmp_path):
         "  for (int i = 0; i < 4000; i++)\n    v = i;\n}\n"
     )
     profile = profile_of_whole(build(tmp_path, "clang", [source], *FOR_PROFILING), "main")
-    assert b"\n 3: 40\n" in profile.text
+    assert b"\n 3: 40\n" in profile.content
 
 
 def test_a_cold_part_belongs_to_its_function(tmp_path):
@@ -108,7 +109,8 @@ def test_a_cold_part_belongs_to_its_function(tmp_path):
     ranges = np.array([(*bounds(app, "middle.cold"), 10)])
     profile = build_sample_profile(read_binary(app), ranges, jump, Workers())
     assert profile.functions == 1
-    assert profile.text.startswith(b"middle:%d:0\n" % profile.total)
+    first, last = bounds(app, "middle.cold")
+    assert profile.content.startswith(b"middle:%d:0\n" % (10 * (last + 1 - first)))
 
 
 @pytest.mark.parametrize("flag", ["-gdwarf-3", "-gdwarf64", "-gz=zlib-gnu"])
@@ -132,3 +134,27 @@ def test_a_split_unit_is_left_out(tmp_path):
     profile = profile_of_whole(app, "middle", "other_unit")
     assert profile.functions == 1
     assert len(profile.warnings) == 1 and "split DWARF" in profile.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("compiler", "form", "flag"),
+    [("gcc", "gcov", "-g"), ("clang", "llvm-sample", "-fpseudo-probe-for-profiling")],
+)
+def test_a_separate_debug_file_gives_the_same_profile(tmp_path, monkeypatch, compiler, form, flag):
+    monkeypatch.chdir(tmp_path)
+    app = build(tmp_path, compiler, C, "-g", flag)
+    words = [app, "-p", train(app, 1000), f"-profile-format={form}", "-o"]
+    call("perf2bolt", *words, "whole")
+    run(tool("objcopy"), "--only-keep-debug", app, "app.debug")
+    run(tool("objcopy"), "--strip-all", "--add-gnu-debuglink=app.debug", app)
+    call("perf2bolt", *words, "split")
+    assert (tmp_path / "split").read_bytes() == (tmp_path / "whole").read_bytes()
+
+
+def test_fdata_of_another_build_gets_a_warning(tmp_path):
+    app, fdata = build(tmp_path, "gcc", C, "-g"), tmp_path / "fdata"
+    call("merge-fdata", train(app, 1000), "-o", fdata)
+    words = [app, "-p", fdata, "-profile-format=gcov", "-o", tmp_path / "out"]
+    assert "another build" not in call("perf2bolt", *words).stderr
+    fdata.write_text(re.sub(r"build:\w+", "build:" + "0" * 32, fdata.read_text()))
+    assert "a profile of another build" in call("perf2bolt", *words).stderr

@@ -19,7 +19,7 @@ from bolt_py.elf import address_map as kinds
 from bolt_py.elf.binary import read_binary
 from bolt_py.origin.image import as_original
 from bolt_py.origin.instructions import decode_at
-from bolt_py.profile.formats.fdata import read_fdata
+from bolt_py.profile.formats.fdata import parse_fdata
 
 BUILDS = {"gcc": ("gcc",), "clang-fixed": ("clang", "-no-pie", "-fno-pie", "-Wl,-q")}
 ALWAYS_TAKEN = (x86.CALL, x86.INDIRECT_CALL, x86.JMP, x86.INDIRECT_JMP, x86.RET)
@@ -54,7 +54,7 @@ def convert(binary, recording, **options):
     output = Path(f"{recording}.fdata")
     result = bolt_py.aggregate(binary, [recording], output, bolt_py.AggregateOptions(**options))
     assert not result.mismatching
-    return read_fdata(output)
+    return parse_fdata(output).profile
 
 
 def branch_profile(binary, program=None):
@@ -100,23 +100,26 @@ def test_an_output_of_the_first_release(tmp_path):
     assert branch_profile(tmp_path / "traced.bolt") == branch_profile(tmp_path / "traced")
 
 
-def test_timer_samples_of_both_files_add_up(shipped, tmp_path):
+@pytest.mark.parametrize("ids_in", ["header", "mappings"])
+def test_timer_samples_of_both_files_add_up(shipped, tmp_path, ids_in):
     """Each process runs a file of the same name, as when one has replaced the other."""
-    event, records, build_ids = Event(PLAIN), [], {}
+    event = Event(PLAIN, maps_with_build_ids=ids_in == "mappings")
+    records, build_ids = [], {}
     for pid, path in enumerate((shipped.original, shipped.path), 10):
         binary, name = read_binary(path), f"/gone/{pid}/{shipped.path.name}"
         base = 0x555500000000 * binary.is_position_independent
         build_ids[name] = binary.build_id
+        own = {"pid": pid, "build_id": binary.build_id * event.maps_with_build_ids}
         for load in binary.loads:
             if load.flags & 1:
                 start, offset = load.address & -4096, load.offset & -4096
                 size = load.address + load.file_size - start
-                records.append(event.mmap(name, base + start, size, offset, pid=pid))
+                records.append(event.mmap2(name, base + start, size, offset, **own))
         records += [event.sample(ip=base + symbols(path)["work"], pid=pid)] * pid
     recording = tmp_path / "perf.data"
-    recording.write_bytes(file_format([event], records, build_ids=build_ids))
+    recording.write_bytes(file_format([event], records, build_ids if ids_in == "header" else None))
     result = bolt_py.aggregate(shipped.path, [recording], tmp_path / "both")
-    assert read_fdata(tmp_path / "both").samples == {("work/1", 0): 21}
+    assert parse_fdata(tmp_path / "both").profile.samples == {("work/1", 0): 21}
     assert (result.samples, result.ignored, result.warnings) == (21, 0, ())
 
 

@@ -38,6 +38,11 @@ def train(*flags, command=("install/bin/app", *ARGUMENTS), status=0):
     return said
 
 
+def record(program):
+    options = "-q", "-N", "-e", "cpu-clock:u", "-F", "10000", "-o", "p"
+    run(tool("perf"), "record", *options, program, 9000000, 9000000)
+
+
 def changed(old="install", new="fast"):
     (old_shapes, before), (new_shapes, after) = describe_tree(Path(old)), describe_tree(Path(new))
     assert old_shapes == new_shapes
@@ -221,3 +226,32 @@ def test_a_command_may_chroot_into_the_tree(tree, mount, monkeypatch):
         shutil.copy(library, f"install{library}")
     train(command=[tool("unshare"), "-r", "--root=install", "/bin/app", "30000000", "30000000"])
     assert changed() == HOT
+
+
+@pytest.mark.parametrize("form", ["perf.data", "text"])
+def test_a_recording_is_the_profile_of_each_file_in_it(tree, form):
+    record(f"{tree}/bin/app")
+    if form == "text":
+        script = run(tool("perf"), "script", "--show-mmap-events", "-F", "ip", "-i", "p")
+        Path("p").write_text(script.stdout)
+    said = call("bolt", tree, "-data=p", "-o=fast")
+    assert changed() - {"bin/app"} == HOT and "libunused" not in said.stdout + said.stderr
+    assert run("fast/bin/app", 77, 88).stdout == run("install/bin/app", 77, 88).stdout
+
+
+def test_a_recording_of_a_shipped_tree_carries_over(tree):
+    train()
+    record("fast/bin/app")
+    Path("fast").rename("shipped")
+    said = call("bolt", tree, "-data=p", "-profiled-binary=shipped", "-o=fast")
+    assert changed() - {"bin/app"} == HOT and "100.0% of the profile exactly" in said.stdout
+
+
+def test_a_renamed_file_is_not_confused_with_an_unprofiled_one(tree):
+    shutil.copy(tree / "lib/libunused.so", tree / "lib/libwork2.so")
+    train("-save-profile=saved")
+    new = Path(shutil.copytree(tree, "new", symlinks=True))
+    (new / "lib/libwork.so.1.0").rename(new / "lib/libwork.so.1.1")
+    call("bolt", new, "-data=saved", "-profiled-binary=install", "-o=new.bolt")
+    assert changed(new, "new.bolt") == {"lib/libwork.so.1.1", "lib/libplugin.so"}
+    assert "a ZIP file; if it is a tree's" in call("merge-fdata", "saved", status=1).stderr

@@ -81,6 +81,7 @@ def test_an_installed_copy_trains_the_wheel(members, system, monkeypatch):
     assert changed == {"pkg/ext.so", "pkg.libs/libwork-0123abcd.so"}
     call("bolt", WHEEL, "-data=saved", "-o", "again.whl")
     assert Path("again.whl").read_bytes() == Path(f"dist/{WHEEL}").read_bytes()
+    call("bolt", WHEEL, "-data=saved", "-o", "dist", "-stats-json=dist/stats")
     run(sys.executable, "-m", "pip", "install", "--no-index", "--target=new", f"dist/{WHEEL}")
     assert run(*COMMAND, env={"PYTHONPATH": "new"}).stdout == run(*COMMAND).stdout
     old, new = (symbols(f"{site}/pkg.libs/libwork-0123abcd.so") for site in ("site", "new"))

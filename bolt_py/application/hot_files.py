@@ -3,11 +3,10 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from bolt_py.application.launch import Launch, check_command
+from bolt_py.application.launch import Command, Launch, as_words
 from bolt_py.application.usage import Usage, observe
 from bolt_py.elf.refusals import read_input
 from bolt_py.errors import BoltError, TrainingError
@@ -26,12 +25,12 @@ SYSTEM_RUNTIME = re.compile(
 )
 
 
-def find_hot_files(command: Sequence[str], *, progress: Progress | None = None) -> TimeResult:
+def find_hot_files(command: Command, *, progress: Progress | None = None) -> TimeResult:
     """Run `command` once, as it is, and give each file's share of its CPU time."""
-    check_command(command)
+    words = as_words(command)
     workers = Workers(1, progress)
     workers.report("Running", 0, 1)
-    usage = observe(Launch(command))
+    usage = observe(Launch(words))
     workers.report("Running", 1, 1)
     if usage.ending.status:
         raise TrainingError(f"the command {usage.ending}")
@@ -52,8 +51,7 @@ def find_hot_files(command: Sequence[str], *, progress: Progress | None = None) 
     if not time.refusal and time.samples < MIN_SAMPLES:
         notes.append("the command is too short for these shares to mean much")
     commands = tuple(
-        ("bolt", _shorten(path), "-o", f"{path.name}.bolt", "--", *command)
-        for path in _group(chosen)
+        ("bolt", _shorten(path), "-o", f"{path.name}.bolt", "--", *words) for path in _group(chosen)
     )
     return replace(time, commands=commands, notes=tuple(notes), warnings=usage.warnings)
 

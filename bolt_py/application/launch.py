@@ -1,5 +1,6 @@
 """Running a command to its end, without a shell."""
 
+import os
 import shlex
 import signal
 import subprocess
@@ -9,7 +10,9 @@ from typing import IO
 
 from bolt_py.application.keeper import Ending, Tick, run_kept
 from bolt_py.errors import TrainingError
+from bolt_py.files import PathLike
 
+Command = Sequence[PathLike]
 Stream = IO[bytes] | None
 
 
@@ -53,6 +56,8 @@ class Launch:
         return run_kept(start, tick)
 
 
-def check_command(command: Sequence[str]) -> None:
-    if isinstance(command, str) or not command:
+def as_words(command: Command) -> list[str]:
+    is_list = isinstance(command, Sequence) and not isinstance(command, str) and len(command) > 0
+    if not is_list or not all(isinstance(word, str | os.PathLike) for word in command):
         raise TrainingError('the command must be a list of words, such as ["{}", "input"]')
+    return list(map(os.fsdecode, command))

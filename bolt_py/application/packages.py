@@ -1,14 +1,13 @@
 """The operations on a tree or a wheel, each as the list of its phases."""
 
 import filecmp
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
 from zipfile import is_zipfile
 
 from bolt_py import pipeline
-from bolt_py.application.launch import check_command
+from bolt_py.application.launch import Command, as_words
 from bolt_py.application.package import Package, Replace
 from bolt_py.application.saved_profile import load_profiles, save_profiles
 from bolt_py.application.scratch import Counters, reachable_directory, scratch_directory
@@ -27,7 +26,7 @@ def optimize_application(
     output: PathLike,
     options: OptimizeOptions | None = None,
     *,
-    command: Sequence[str] | None = None,
+    command: Command | None = None,
     profile: PathLike | None = None,
     save_profile: PathLike | None = None,
     progress: Progress | None = None,
@@ -39,16 +38,15 @@ def optimize_application(
     options, workers = options or OptimizeOptions(), Workers(1, progress)
     if (command is None) == (profile is None) or (profile and save_profile):
         raise BadInputError("give a command, whose profile may be saved, or a profile")
-    if command is not None:
-        check_command(command)
+    words = None if command is None else as_words(command)
     with scratch_directory() as scratch, reachable_directory() as reachable:
         package = open_package(Path(application), scratch)
         others = [Path(path) for path in (options.report, save_profile) if path]
         inputs = [Path(path) for path in (profile, options.profiled_binary) if path]
         output = package.check_output(Path(output), others, inputs)
         with package.write_copy(output) as replace_file:
-            if command:
-                training = train_package(package, command, options, Counters(reachable), workers)
+            if words:
+                training = train_package(package, words, options, Counters(reachable), workers)
             else:
                 earlier = options.profiled_binary
                 old = open_package(earlier, scratch) if earlier else None

@@ -1,4 +1,7 @@
-"""The profile of a tree or a wheel: NAME.fdata for each file, in a ZIP archive or a directory."""
+"""The profile of a tree or a wheel: NAME.fdata for each file, in a ZIP archive or a directory.
+
+A perf recording serves too, as the profile of each file that it shows to have been loaded.
+"""
 
 import os
 import re
@@ -14,9 +17,10 @@ from bolt_py.application.train_package import Candidate, Training
 from bolt_py.errors import BadInputError
 from bolt_py.files import open_output
 from bolt_py.merging import merge
+from bolt_py.profile.perf.listing import is_stored_recording, recorded_names
 
 SUFFIX = ".fdata"
-WHAT = f"the profile of a tree or a wheel, which is a ZIP file or a directory of NAME{SUFFIX}"
+WHAT = f"a profile of a tree or a wheel: a perf recording, or a ZIP or directory of NAME{SUFFIX}"
 # What changes in a file's name between releases: auditwheel's hashes, and version numbers.
 VERSION = re.compile(r"-[0-9a-f]{8}\b|[-.]?\d+")
 
@@ -33,13 +37,16 @@ def save_profiles(candidates: Iterable[Candidate], path: Path) -> None:
 
 def load_profiles(path: Path, package: Package, old: Package | None, scratch: Path) -> Training:
     """`old` is the earlier build on which the profile was taken."""
-    profiles = _list_directory(path) if path.is_dir() else _unpack(path, scratch)
-    counterparts = (
-        _pair_names(profiles, package.files) if old else {name: name for name in profiles}
-    )
+    profiled = old or package
+    if is_stored_recording(path):
+        loaded = recorded_names(path)
+        profiles = {name: path.absolute() for name in profiled.files if Path(name).name in loaded}
+    else:
+        profiles = _list_directory(path) if path.is_dir() else _unpack(path, scratch)
+    counterparts = _pair_names(profiled.files, package.files)
     candidates, unused = {}, []
     for name, profile in sorted(profiles.items()):
-        if (new_name := counterparts.get(name)) in package.files and (not old or name in old.files):
+        if new_name := counterparts.get(name):
             earlier = old.files[name] if old else None
             candidates[new_name] = Candidate(new_name, profile=profile, profiled_binary=earlier)
         else:

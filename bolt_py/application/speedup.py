@@ -10,7 +10,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from io import BufferedRandom
 from pathlib import Path
 from statistics import median
@@ -19,7 +19,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from bolt_py.application.keeper import Ending
-from bolt_py.application.launch import Launch, check_command
+from bolt_py.application.launch import Command, Launch, as_words
 from bolt_py.application.package import Substitute
 from bolt_py.application.packages import find_changed_files, open_package
 from bolt_py.application.scratch import scratch_directory
@@ -29,27 +29,13 @@ from bolt_py.application.words import fill_in
 from bolt_py.errors import TrainingError
 from bolt_py.files import PathLike
 from bolt_py.options import is_package
+from bolt_py.results import MeasureResult
 from bolt_py.workers import Progress, Workers
 
 MIN_PAIRS, MAX_PAIRS = 6, 30  # Fewer than 6 give no 95% interval.
 BUDGET_SECONDS = 30
 SHORT_SECONDS = 0.05
 STDIN = Path("/dev/stdin")
-
-
-@dataclass(frozen=True, kw_only=True)
-class MeasureResult:
-    speedup: float
-    """The median, over pairs of runs, of the original's CPU time divided by the copy's."""
-    low: float
-    """With `high`, a 95% confidence interval. There is a gain if this is above 1."""
-    high: float
-    pairs: int
-    seconds_before: float
-    seconds_after: float
-    output_compared: bool
-    """False if the original's own output differs from run to run."""
-    warnings: tuple[str, ...] = ()
 
 
 class _Run(NamedTuple):
@@ -60,15 +46,15 @@ class _Run(NamedTuple):
 def measure(
     binary: PathLike,
     optimized: PathLike,
-    command: Sequence[str],
+    command: Command,
     *,
     progress: Progress | None = None,
 ) -> MeasureResult:
     """Run `command` 6 to 30 times on each file. Raises TrainingError if they disagree."""
-    check_command(command)
+    words = as_words(command)
     binary, optimized = Path(binary), Path(optimized)
     workers = Workers(progress=progress)
-    with _prepare_both(binary, optimized, command, workers) as (old, new):
+    with _prepare_both(binary, optimized, words, workers) as (old, new):
         before, after = _take_turns(old, new, optimized, workers)
     outputs = {run.output_digest for run in before}
     if len(outputs) == 1 and {run.output_digest for run in after} != outputs:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from bolt_py.application.launch import check_command
+from bolt_py.application.launch import Command, as_words
 from bolt_py.application.scratch import Counters, reachable_directory, scratch_directory
 from bolt_py.application.stand_in import stand_in
 from bolt_py.application.usage import observe
@@ -17,15 +17,14 @@ from bolt_py.files import PathLike, check_outputs, open_output
 from bolt_py.merging import merge
 from bolt_py.options import InstrumentOptions, OptimizeOptions, is_package
 from bolt_py.pipeline import instrument, optimize
+from bolt_py.report.advice import MIN_SAMPLES
 from bolt_py.results import InstrumentResult, OptimizeResult
 from bolt_py.workers import Progress, Workers
-
-MIN_SAMPLES = 20  # Fewer say nothing about a share.
 
 
 def train_and_optimize(
     binary: PathLike,
-    command: Sequence[str],
+    command: Command,
     output: PathLike,
     options: OptimizeOptions | None = None,
     *,
@@ -38,19 +37,16 @@ def train_and_optimize(
     fails or never runs the binary's code.
     """
     options, binary, workers = options or OptimizeOptions(), Path(binary), Workers(1, progress)
-    check_command(command)
+    words = as_words(command)
     if is_package(binary):
         raise BadInputError(f"{binary}: a tree or a wheel is a job for optimize_application")
     check_outputs([Path(path) for path in (output, options.report, save_profile) if path], [binary])
     with scratch_directory() as scratch, reachable_directory() as reachable:
-        instrumented, page, counters = (
-            scratch / "instrumented",
-            scratch / "page",
-            Counters(reachable),
-        )
+        instrumented, page = scratch / "instrumented", scratch / "page"
+        counters = Counters(reachable)
         profile = counters.create()
         counted = instrument(binary, instrumented, counting(options, profile), progress=progress)
-        with stand_in(binary, instrumented, command, counters) as launch:
+        with stand_in(binary, instrumented, words, counters) as launch:
             workers.report("Training", 0, 1)
             usage = observe(launch)
             workers.report("Training", 1, 1)
@@ -63,20 +59,21 @@ def train_and_optimize(
             raise training_failure(what, [*filter(None, [unknown]), *launch.warnings])
         if save_profile:  # First, so that a long training run outlives a later failure.
             merge([profile], save_profile)
-        to_page = replace(options, report=options.report and page)
+        to_page = replace(options, report=options.report and page, profiled_binary=None)
         result = optimize(binary, profile, output, to_page, progress=progress)
         samples = usage.samples_in([binary.resolve()])
+        warnings = launch.warnings + usage.warnings
         result = replace(
             result,
             uncounted_time=share_of_uncounted(instrumented, samples, counted),
             time=usage.summarize([binary.resolve()]),
-            warnings=launch.warnings + usage.warnings + result.warnings,
+            warnings=warnings + result.warnings,
         )
         if options.report:
             from bolt_py.report.overview import render_training
 
             with open_output(options.report) as file:
-                file.write(render_training(binary.name, result, page.read_text("utf-8")))
+                file.write(render_training(binary.name, result, page.read_text("utf-8"), warnings))
     return result
 
 

@@ -21,6 +21,7 @@ from bolt_py.report.advice import explain_no_gain
 Result = bolt_py.OptimizeResult | bolt_py.ApplicationResult
 NEED_AN_INPUT = ("o", "measure", "save-profile", "report")
 
+SWITCHES = ("split-functions", "split-all-cold", "split-eh", "inline", "update-debug-sections")
 USAGE = """\
 Examples:
   bolt app -o app.bolt -- {} ARGS...        run `app ARGS...` for a profile, then optimize
@@ -120,7 +121,7 @@ def _optimize_package(
     arguments: Arguments, console: Console, options: bolt_py.OptimizeOptions, **source: Any
 ) -> bolt_py.ApplicationResult:
     package, output = arguments.binary(), Path(arguments.text("o"))
-    if arguments.text("o").endswith("/") and not package.is_dir():
+    if (arguments.text("o").endswith("/") or output.is_dir()) and not package.is_dir():
         output /= package.name
     for path in arguments.paths("stats-json"):
         if any(path.resolve().is_relative_to(other.resolve()) for other in (package, output)):
@@ -175,13 +176,7 @@ def _optimize_options(arguments: Arguments) -> bolt_py.OptimizeOptions:
     for name in ("reorder-blocks", "reorder-functions"):
         if name in arguments:
             chosen[name.replace("-", "_")] = arguments.text(name)
-    for name in (
-        "split-functions",
-        "split-all-cold",
-        "split-eh",
-        "inline",
-        "update-debug-sections",
-    ):
+    for name in SWITCHES:
         if name in arguments:
             chosen[name.replace("-", "_")] = arguments.switch(name)
     if arguments.switch("print-cfg") or arguments.switch("dump-dot-all"):
@@ -190,7 +185,7 @@ def _optimize_options(arguments: Arguments) -> bolt_py.OptimizeOptions:
         skip_functions=arguments.patterns("skip-funcs"),
         only_functions=arguments.only_functions(),
         max_growth=arguments.percentage("max-growth"),
-        profiled_binary=None if arguments.command else arguments.path("profiled-binary"),
+        profiled_binary=arguments.path("profiled-binary"),
         ignore_build_id=arguments.switch("ignore-build-id"),
         report=arguments.path("report"),
         thread_count=arguments.thread_count(),

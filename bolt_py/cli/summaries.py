@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from bolt_py.elf.demangle import demangle
 from bolt_py.ir.reasons import UNREMARKABLE, Reason
@@ -14,11 +13,9 @@ from bolt_py.results import (
     ApplicationResult,
     FunctionResult,
     InstrumentResult,
+    MeasureResult,
     OptimizeResult,
 )
-
-if TYPE_CHECKING:
-    from bolt_py.application.speedup import MeasureResult
 
 MAX_LISTED, MAX_NAME = 3, 70
 LISTED_SHARE = 0.0005
@@ -128,7 +125,7 @@ def describe_dyno_stats(result: OptimizeResult) -> Iterator[str]:
         yield f"  {label:26}{before:>18,}{after:>18,}{change:>9}"
 
 
-def describe_measurement(result: "MeasureResult") -> Iterator[str]:
+def describe_measurement(result: MeasureResult) -> Iterator[str]:
     times = f"{result.seconds_before:.3f} s -> {result.seconds_after:.3f} s"
     yield row("CPU time", f"{times}, medians of {result.pairs} runs each")
     yield row("behaviour", "same exit status" + " and output" * result.output_compared)

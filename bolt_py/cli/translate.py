@@ -3,15 +3,12 @@
 import re
 import sys
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from bolt_py.cli.arguments import Arguments, UsageError
 from bolt_py.cli.command import begin_job
 from bolt_py.cli.console import Console
 from bolt_py.cli.flags import Job
-
-if TYPE_CHECKING:
-    from bolt_py.lookup import OriginalPlace
+from bolt_py.results import OriginalPlace
 
 ADDRESS = re.compile(r"(0[xX])?[0-9a-fA-F]{1,16}")
 
@@ -57,7 +54,7 @@ def _bare_addresses(line: str) -> list[int]:
     return [int(word, 16) for word in words] if all(map(ADDRESS.fullmatch, words)) else []
 
 
-def _describe(place: "OriginalPlace | None") -> str:
+def _describe(place: OriginalPlace | None) -> str:
     if place is None:
         return "??"
     name = f"{place.function}+{place.offset:#x}" if place.function else "??"

@@ -28,9 +28,8 @@ DEFAULT_GCOV_VERSION = 2
 
 @dataclass(frozen=True)
 class SampleProfile:
-    text: bytes
+    content: bytes
     functions: int  # One for each context, if it has them.
-    total: int  # The sum of the functions' totals.
     wrapped_share: float  # Of the counts on lines, the part whose line offset is negative.
     warnings: list[str]
 
@@ -56,11 +55,10 @@ def build_context_profile(
     counted = _addresses(counts.ranges[:, 1:], counts.calls[:, 1:])
     addresses = joined([counted, ints(counts.sites)])
     if has_probes(binary):
-        probes, tail_calls = (
-            read_probes(binary, addresses),
-            TailCalls(program, counts.calls[:, 1:3]),
-        )
-        profiles, checksums = count_probes_in_contexts(probes, counts, tail_calls), probes.checksums
+        probes = read_probes(binary, addresses)
+        tail_calls = TailCalls(program, counts.calls[:, 1:3])
+        profiles = count_probes_in_contexts(probes, counts, tail_calls)
+        checksums = probes.checksums
     else:
         functions, warnings = read_functions(binary, addresses, workers)
         profiles = count_lines_in_contexts(map_lines_for_clang(binary, functions), counts)
@@ -83,8 +81,8 @@ def build_gcov_profile(
     has_discriminators = version > 1 and (release or 0) >= gcov.FIRST_WITH_DISCRIMINATORS
     code = gcov.map_lines_for_gcc(binary, functions, has_discriminators)
     profiles = count_lines(code, ranges, branches)
-    total, share = _totals(binary, profiles.values(), "debug information; build it with -g")
-    return SampleProfile(gcov.pack_gcov(profiles, version), len(profiles), total, share, warnings)
+    share = _wrapped_share(binary, profiles.values(), "debug information; build it with -g")
+    return SampleProfile(gcov.pack_gcov(profiles, version), len(profiles), share, warnings)
 
 
 def _addresses(ranges: Ints, branches: Ints) -> Ints:
@@ -97,13 +95,13 @@ def _for_clang(
     needed = "debug information; build it with -g"
     if has_probes(binary):
         needed = "pseudo-probes; build all of it with -fpseudo-probe-for-profiling, or none"
-    total, share = _totals(binary, [samples for _, _, samples in records], needed)
+    share = _wrapped_share(binary, [samples for _, _, samples in records], needed)
     text = raw(format_records(records, checksums))
-    return SampleProfile(text, len(records), total, share, warnings)
+    return SampleProfile(text, len(records), share, warnings)
 
 
-def _totals(binary: Binary, profiles: Iterable[Samples], needed: str) -> tuple[int, float]:
-    """The sum of all totals, which must not be 0, and the share of wrapped offsets."""
+def _wrapped_share(binary: Binary, profiles: Iterable[Samples], needed: str) -> float:
+    """Raises if nothing was counted, for lack of what is `needed`."""
     total = wrapped = whole = 0
     for profile in profiles:
         total += profile.total
@@ -112,4 +110,4 @@ def _totals(binary: Binary, profiles: Iterable[Samples], needed: str) -> tuple[i
             wrapped += sum(n for at, n in samples.lines.items() if at[0] >= FIRST_WRAPPED_OFFSET)
     if not total:
         raise BadInputError(f"{binary.path}: no profiled code has {needed}")
-    return total, wrapped / whole if whole else 0.0
+    return wrapped / whole if whole else 0.0

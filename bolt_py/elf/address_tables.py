@@ -7,7 +7,7 @@ from bolt_py.elf.symbols import SymbolTable
 READERS = {
     ".sframe": "stack tracers that rely on it stop there",
     ".llvm_bb_addr_map": "profiles for Propeller must come from the original",
-    ".pseudo_probe": "profiles by pseudo probes must come from the original",
+    ".pseudo_probe": "llvm-profgen needs a recording of the original, though perf2bolt does not",
     ".stack_sizes": "it still describes the old code",
 }
 

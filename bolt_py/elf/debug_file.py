@@ -71,9 +71,14 @@ def read_debug_data(binary: Binary) -> Binary | None:
 
 def read_stripped_symbols(binary: Binary) -> SymbolTable | None:
     """The symbols that are kept outside the file's own table, if there are any."""
-    return symbols_of(find_debug_file(binary), binary) or symbols_of(
-        read_debug_data(binary), binary
-    )
+    separate = symbols_of(find_debug_file(binary), binary)
+    return separate or symbols_of(read_debug_data(binary), binary)
+
+
+def find_symbols(binary: Binary) -> SymbolTable:
+    """The file's own table, or else the one that is kept outside it."""
+    own = read_symbols(binary, c.SHT_SYMTAB)
+    return own if len(own.entries) else read_stripped_symbols(binary) or own
 
 
 def symbols_of(debug_file: Binary | None, binary: Binary) -> SymbolTable | None:

@@ -105,10 +105,6 @@ class Recording:
     traces: Ints = field(default_factory=lambda: no_rows(4))
     # address, count. Filled only if there are no branch stacks; at most one row is EXTERNAL.
     ips: Ints = field(default_factory=lambda: no_rows(2))
-    # sampled address, return address of the innermost frame, count: of the samples in `ips` that
-    # have a call chain, and both addresses in the binary. Code without a frame pointer makes it
-    # the return address of an outer frame, or any number.
-    callers: Ints = field(default_factory=lambda: no_rows(3))
     has_branches: bool = False
     events: list[str] = field(default_factory=list)  # As `perf script` prints them.
     samples: int = 0  # All of them, with those that `ignored` and `empty_stacks` count.
@@ -129,7 +125,6 @@ def combine(recordings: Sequence[Recording]) -> Recording:
         branches=sum_rows([no_rows(4), *(each.branches for each in recordings)], 2),
         traces=sum_rows([no_rows(4), *(each.traces for each in recordings)], 3),
         ips=sum_rows([no_rows(2), *(each.ips for each in recordings)], 1),
-        callers=sum_rows([no_rows(3), *(each.callers for each in recordings)], 2),
         has_branches=any(each.has_branches for each in recordings),
         events=list(dict.fromkeys(name for each in recordings for name in each.events)),
         samples=sum(each.samples for each in recordings),

@@ -13,16 +13,23 @@ from bolt_py.errors import BadInputError
 from bolt_py.files import open_input
 from bolt_py.lift.program import Program
 from bolt_py.options import AggregateOptions
+from bolt_py.origin.new_code import is_optimized, read_new_code
 from bolt_py.profile.addresses import AddressProfile, names_of, to_addresses, to_names
 from bolt_py.profile.contexts.optimized import StackTranslator
 from bolt_py.profile.contexts.unwinder import ContextCounts, Unwinder
-from bolt_py.profile.formats.counter_file import CounterFile, code_digest, read_counter_file
-from bolt_py.profile.formats.fdata import read_fdata
+from bolt_py.profile.formats.counter_file import (
+    CounterFile,
+    build_name,
+    code_digest,
+    read_counter_file,
+)
+from bolt_py.profile.formats.fdata import Fdata, parse_fdata
 from bolt_py.profile.formats.preaggregated import read_preaggregated
 from bolt_py.profile.model import Profile, Recording, Target, combine
 from bolt_py.profile.perf.counts import CodeSpace
+from bolt_py.profile.perf.file import is_perf_data
 from bolt_py.profile.perf.findings import HOW_TO_RECORD_CONTEXTS
-from bolt_py.profile.perf.reader import is_perf_data, read_perf_data
+from bolt_py.profile.perf.reader import read_perf_data
 from bolt_py.profile.perf.script import is_perf_script
 from bolt_py.profile.shipped.relatives import Family
 from bolt_py.profile.traces import aggregate_recording
@@ -35,7 +42,7 @@ class Kind(Enum):
     PERF_DATA = "a perf recording"  # Also as text.
 
 
-Source = Profile | CounterFile | Recording
+Source = Fdata | Profile | CounterFile | Recording
 
 
 def kind_of(path: Path, if_pipe: Kind) -> Kind:
@@ -50,7 +57,18 @@ def kind_of(path: Path, if_pipe: Kind) -> Kind:
         return Kind.COUNTERS
     if head.startswith(b"\x7fELF"):
         raise BadInputError(f"{path}: an ELF file, not a profile")
+    if head.startswith(b"PK\3\4"):
+        raise BadInputError(
+            f"{path}: a ZIP file; if it is a tree's profile, unpack each NAME.fdata"
+        )
     return Kind.PERF_DATA if is_perf_data(head) or is_perf_script(head) else Kind.FDATA
+
+
+def build_of(given: Binary, original: Binary) -> str | None:
+    """The build that profiles of `given` name. A map of version 1 does not give every byte back."""
+    if is_optimized(given) and read_new_code(given).map.version == 1:
+        return None
+    return build_name(code_digest(original))
 
 
 def read_recordings(
@@ -130,7 +148,7 @@ def read_source(binary: Binary, path: Path, ignore_build_id: bool, workers: Work
         options = AggregateOptions(ignore_build_id=ignore_build_id)
         return read_recordings(binary, [path], options, workers)
     if kind is Kind.FDATA:
-        return read_fdata(path)
+        return parse_fdata(path)
     counters = read_counter_file(path)
     if counters.code_digest == code_digest(binary):
         return counters
@@ -147,15 +165,25 @@ def apply_source(program: Program, source: Source, workers: Workers) -> AddressP
         return aggregate_recording(program, source, workers).profile
     if isinstance(source, CounterFile):
         return source.solve()[0]
-    return to_addresses(source, program.regions.address_of)
+    named = source.profile if isinstance(source, Fdata) else source
+    return to_addresses(named, program.regions.address_of)
 
 
 def read_counted(
-    program: Program, paths: Sequence[Path], options: AggregateOptions, workers: Workers
-) -> AddressProfile:
-    """The sum of fdata and counter files of this program."""
-    total = Profile()
+    program: Program,
+    build: str | None,
+    paths: Sequence[Path],
+    options: AggregateOptions,
+    workers: Workers,
+) -> tuple[AddressProfile, list[str]]:
+    """The sum of fdata and counter files of this program, and warnings."""
+    total, warnings = Profile(), []
     for path in paths:
         source = read_source(program.binary, path, options.ignore_build_id, workers)
+        if build and isinstance(source, Fdata) and source.builds - {build}:
+            warnings.append(
+                f"{path}: a profile of another build of {program.binary.path}; "
+                "the counts of functions that have changed are lost, or on the wrong lines"
+            )
         total.merge(to_names(apply_source(program, source, workers), names_of(program)), str(path))
-    return to_addresses(total, program.regions.address_of)
+    return to_addresses(total, program.regions.address_of), warnings

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 
@@ -27,10 +27,11 @@ PREFIXED_RETURNS = (0xC3F3, 0xC3F2)  # rep ret and bnd ret, read as 16-bit numbe
 @dataclass(frozen=True)
 class Aggregation:
     profile: AddressProfile
-    traces: int
-    mismatching: int
-    out_of_range: int
-    doubts: dict[str, str]  # Why the traces of some functions could not be followed.
+    traces: int = 0
+    mismatching: int = 0
+    out_of_range: int = 0
+    # Why the traces of some functions could not be followed.
+    doubts: dict[str, str] = field(default_factory=dict)
 
 
 def aggregate_recording(program: Program, recording: Recording, workers: Workers) -> Aggregation:
@@ -42,7 +43,7 @@ def aggregate_recording(program: Program, recording: Recording, workers: Workers
         profile = AddressProfile(
             samples=rows[inside], events=recording.events, undescribed=undescribed
         )
-        return Aggregation(profile, 0, 0, int(recording.ips[~inside, 1].sum()), {})
+        return Aggregation(profile, out_of_range=int(recording.ips[~inside, 1].sum()))
     traces, counts = recording.traces, recording.traces[:, 3]
     first, last = locate(traces[:, 1]), locate(traces[:, 2])
     outside = (first < 0) | (last < 0)
@@ -55,9 +56,8 @@ def aggregate_recording(program: Program, recording: Recording, workers: Workers
     owners = sorted(groups)
     follow = partial(_follow_batch, program, groups)
     tables, mismatching, doubts = [_without_returns(program, recording.branches)], 0, {}
-    for rows, missed, reasons in workers.map(
-        "Following traces", follow, owners, [program.size_of(owner) for owner in owners]
-    ):
+    sizes = [program.size_of(owner) for owner in owners]
+    for rows, missed, reasons in workers.map("Following traces", follow, owners, sizes):
         tables.append(rows)
         mismatching += missed
         doubts.update(reasons)

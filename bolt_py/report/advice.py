@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bolt_py.results import ApplicationResult, FileTime, OptimizeResult, TimeResult
 
-MIN_SAMPLES = 20
+MIN_SAMPLES = 20  # Fewer say nothing about a share.
 SMALL_SHARE = 0.1  # A good layout saves a fifth of a file's time, so this would show as 2%.
 NOTED_SHARE = 0.05
 MAX_NAMED = 4

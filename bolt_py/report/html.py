@@ -1,7 +1,7 @@
 """The HTML report: one page that needs no other file."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from html import escape
 from importlib import resources
 from string import Template
@@ -52,7 +52,7 @@ def render_report(name: str, result: OptimizeResult, heat: Heat) -> bytes:
     before, after = result.footprint_before, result.footprint_after
     main = _template("file.html").substitute(
         summary=summary,
-        warnings="".join(f'<p class="warning">{escape(text)}</p>' for text in result.warnings),
+        warnings=render_warnings(result.warnings),
         cards=_card("Taken branches", result.before.taken, result.after.taken)
         + _card("Cache lines for 99% of execution", before.cache_lines, after.cache_lines)
         + _card("4 KiB pages for 99% of execution", before.pages, after.pages),
@@ -67,6 +67,10 @@ def render_report(name: str, result: OptimizeResult, heat: Heat) -> bytes:
 def fill_page(title: str, main: str) -> bytes:
     page = _template("page.html").substitute(title=escape(title), main=main)
     return page.encode(errors="replace")
+
+
+def render_warnings(warnings: Iterable[str]) -> str:
+    return "".join(f'<p class="warning">{escape(text)}</p>' for text in warnings)
 
 
 def _template(name: str) -> Template:

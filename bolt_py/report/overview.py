@@ -5,26 +5,28 @@ from collections.abc import Iterable, Mapping
 from html import escape
 
 from bolt_py.report import advice
-from bolt_py.report.html import fill_page
+from bolt_py.report.html import fill_page, render_warnings
 from bolt_py.results import ApplicationResult, FileResult, OptimizeResult, TimeResult
 
 HEADINGS = ("File", "CPU time", "Taken branches", "Size", "What happened")
 MAIN = re.compile(r"<main>(.*)</main>", re.DOTALL)
 
 
-def render_training(name: str, result: OptimizeResult, page: str) -> bytes:
-    """`page` is the file's own report."""
+def render_training(name: str, result: OptimizeResult, page: str, warnings: Iterable[str]) -> bytes:
+    """`page` is the file's own report, which lacks the `warnings` about the training run."""
     share = result.time.input_share if result.time else None
     rows = [_file_row(FileResult(name=name, share=share, result=result)), *_rivals(result.time)]
-    return fill_page(name, _opening(rows, result, "The file") + _main(page))
+    opening = _opening(rows, result, "The file")
+    return fill_page(name, opening + render_warnings(warnings) + _main(page))
 
 
 def render_application(name: str, result: ApplicationResult, pages: Mapping[str, str]) -> bytes:
     """`pages` are the optimized files' own reports."""
     body = _opening([*map(_file_row, result.files), *_rivals(result.time)], result, "The input")
     if result.files_unused:
-        body += f'<p class="quiet">ELF files that did not run: {result.files_unused:,}.</p>'
-    body += "".join(f'<p class="warning">{escape(text)}</p>' for text in result.warnings)
+        why = "did not run" if result.time else "have no profile"
+        body += f'<p class="quiet">ELF files that {why}: {result.files_unused:,}.</p>'
+    body += render_warnings(result.warnings)
     for index, (file, page) in enumerate(pages.items()):
         section = _main(page).replace('<table id="', f'<table id="file-{index}-')
         body += f"<details{' open' * (index == 0)}><summary>{escape(file)}</summary>"

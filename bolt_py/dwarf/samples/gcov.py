@@ -20,10 +20,9 @@ from bolt_py.dwarf.samples.model import (
     hottest_counts,
 )
 from bolt_py.dwarf.source_map import SourceFunction, Stack
-from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
+from bolt_py.elf.debug_file import find_symbols
 from bolt_py.elf.headers import raw
-from bolt_py.elf.symbols import read_symbols
 
 MAGIC = 0x67636461
 SUMMARY, NAMES, FUNCTIONS, MODULES, WORKING_SETS = (tag << 24 for tag in b"\xa8\xaa\xac\xae\xaf")
@@ -52,7 +51,7 @@ def map_lines_for_gcc(
     binary: Binary, functions: list[SourceFunction], has_discriminators: bool
 ) -> LineMap:
     """GCC knows a function by its symbol, up to any dot. DWARF lacks that for some C++ ones."""
-    symbols = read_symbols(binary, c.SHT_SYMTAB)
+    symbols = find_symbols(binary)
     wanted = symbols.is_function & np.isin(symbols.values, [each.entry for each in functions])
     names: dict[int, list[str]] = {function.entry: [] for function in functions}
     for index in np.flatnonzero(wanted).tolist():

@@ -25,9 +25,8 @@ from bolt_py.dwarf.samples.model import (
 )
 from bolt_py.dwarf.sections import INFO, DebugSections
 from bolt_py.dwarf.source_map import SourceFunction, Stack, map_functions
-from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
-from bolt_py.elf.symbols import read_symbols
+from bolt_py.elf.debug_file import find_debug_file, find_symbols
 from bolt_py.errors import BadInputError
 from bolt_py.workers import Workers
 
@@ -62,10 +61,12 @@ def read_functions(
     sections, addresses = DebugSections(binary), distinct(addresses)
     try:
         if not sections[INFO]:
+            sections = DebugSections(binary, find_debug_file(binary))
+        if not sections[INFO]:
             raise BadInputError("no debug information; build it with -g, and do not strip it")
         found, problems = map_units("source lines", sections, addresses, map_functions, workers)
     except BadInputError as error:
-        raise BadInputError(f"{binary.path}: {error}") from error
+        raise BadInputError(f"{sections.holder.path}: {error}") from error
     functions = [function for unit in found for function in unit]
     warnings = [f"{binary.path}: no profile for {line}" for line in problems.describe()]
     if not functions:
@@ -91,7 +92,7 @@ def map_lines(
 
 
 def map_lines_for_clang(binary: Binary, functions: list[SourceFunction]) -> LineMap:
-    flow_sensitive = FLOW_SENSITIVE_MARK in read_symbols(binary, c.SHT_SYMTAB).strings
+    flow_sensitive = FLOW_SENSITIVE_MARK in find_symbols(binary).strings
 
     def describe(stack: Stack) -> Line:
         places, copies = [], 1

@@ -28,11 +28,10 @@ from bolt_py.dwarf.samples.model import (
     innermost,
 )
 from bolt_py.dwarf.sections import DebugSections
-from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
+from bolt_py.elf.debug_file import find_symbols
 from bolt_py.elf.headers import MAX_ADDRESS, raw, text
 from bolt_py.elf.reader import Reader
-from bolt_py.elf.symbols import read_symbols
 from bolt_py.errors import BadInputError
 from bolt_py.lift.program import COLD_NAME
 
@@ -84,7 +83,7 @@ def has_probes(binary: Binary) -> bool:
 
 def read_probes(binary: Binary, addresses: Ints) -> ProbeMap:
     """The probes of the functions that hold the addresses, with all their parts."""
-    symbols, sections = read_symbols(binary, c.SHT_SYMTAB), DebugSections(binary)
+    symbols, sections = find_symbols(binary), DebugSections(binary)
     rows, addresses = np.flatnonzero(symbols.is_function), distinct(addresses)
     if not len(rows):
         raise BadInputError(

@@ -3,18 +3,17 @@
 import io
 import re
 from collections.abc import Iterable, Iterator
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from bolt_py.errors import BadInputError
 from bolt_py.files import open_input
+from bolt_py.profile.formats.lines import numbered_lines, quoted
 from bolt_py.profile.model import Profile
 
-MAX_LINE_LENGTH = 1 << 20
 MAX_OFFSET = 2**63 - 1
 MAX_DIGITS = 20
-QUOTED_LENGTH = 60
 
 _NAME = r"(?=[^ \t\n])([^ \t\n\\]*(?:\\.[^ \t\n\\]*)*)"
 _OFFSET = r"([0-9a-fA-F]{1,16})"
@@ -23,14 +22,14 @@ _CODE = ("([012])", _NAME, _OFFSET)
 _DATA = ("([345])", _NAME, _OFFSET)
 
 
-def line_pattern(*fields: str) -> re.Pattern[str]:
+def _line_pattern(*fields: str) -> re.Pattern[str]:
     """Matches a whole line of `fields`, with any spaces and tabs around them."""
     return re.compile(r"[ \t]*" + r"[ \t]+".join(fields) + r"[ \t]*\n?")
 
 
-_BRANCH = line_pattern(*_CODE, *_CODE, _COUNT, _COUNT)
-_SAMPLE = line_pattern(*_CODE, _COUNT)
-_MEMORY = line_pattern(*_DATA, *_DATA, _COUNT)
+_BRANCH = _line_pattern(*_CODE, *_CODE, _COUNT, _COUNT)
+_SAMPLE = _line_pattern(*_CODE, _COUNT)
+_MEMORY = _line_pattern(*_DATA, *_DATA, _COUNT)
 # A record without a count, and outside the binary: every reader passes over it.
 _BUILD = re.compile(r"[ \t]*0[ \t]+\[build:([0-9a-f]{32})\][ \t]")
 _ESCAPE = re.compile(r"\\([ \t\\])")
@@ -47,36 +46,11 @@ class Fdata(NamedTuple):
     builds: set[str]  # Those that the file says it was recorded on; LLVM's files name none.
 
 
-def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines of a text profile, with any line ending turned into a newline."""
-    with open_input(path) as file:
-        yield from lines_in(file, path)
-
-
-def lines_in(file: BinaryIO, path: Path) -> Iterator[tuple[int, str]]:
-    """The same for a file that is already open."""
-    with io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape") as text:
-        for number, line in enumerate(iter(partial(text.readline, MAX_LINE_LENGTH + 1), ""), 1):
-            if len(line) > MAX_LINE_LENGTH:
-                raise BadInputError(
-                    f"{path}:{number}: the line is longer than {MAX_LINE_LENGTH} characters"
-                )
-            yield number, line
-
-
-def quoted(line: str) -> str:
-    """The start of a bad line, safe to print."""
-    line = line.strip(" \t\n")
-    return ascii(line[:QUOTED_LENGTH]) + ("..." if len(line) > QUOTED_LENGTH else "")
-
-
-def read_fdata(path: Path, into: Profile | None = None) -> Profile:
-    """Read a file, adding it to `into` if given. After an error, `into` may hold a part of it."""
-    return parse_fdata(path, into).profile
-
-
 def parse_fdata(path: Path, into: Profile | None = None) -> Fdata:
-    """As `read_fdata`. An UnfinishedError leaves `into` as it was."""
+    """Read a file, adding it to `into` if given.
+
+    An UnfinishedError leaves `into` as it was. After another error it may hold a part of the file.
+    """
     is_whole = into is not None and _ends_with_newline(path)
     parser = _Parser(into if into is not None and is_whole else Profile())
     for number, line in numbered_lines(path):

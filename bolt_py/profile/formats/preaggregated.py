@@ -10,7 +10,7 @@ import numpy as np
 
 from bolt_py.arrays import Ints
 from bolt_py.errors import BadInputError
-from bolt_py.profile.formats.fdata import numbered_lines, quoted
+from bolt_py.profile.formats.lines import numbered_lines, quoted
 from bolt_py.profile.model import EXTERNAL, MAX_COUNT, NO_SOURCE, Recording, sum_rows
 
 _FIELDS = {

@@ -35,6 +35,7 @@ BRANCH_HW_INDEX = 1 << 17
 BRANCH_FILTERS = sum(1 << bit for bit in (4, 5, 6, 10, 12, 13))
 
 ATTR_SAMPLE_ID_ALL = 1 << 18
+ATTR_BUILD_ID = 1 << 34
 MIN_ATTR_SIZE = 64
 
 # type, config, sample_type, read_format, flags, branch_sample_type. Older attrs are shorter.
@@ -59,6 +60,7 @@ class Event:
     read_format: int
     branch_type: int
     sample_id_all: bool
+    maps_with_build_ids: bool = False
 
     @property
     def layout(self) -> tuple[int, int, int]:
@@ -100,7 +102,8 @@ class Events:
         data = attr.take(min(attr.left, _ATTR.size), "the event").ljust(_ATTR.size, b"\0")
         kind, config, sample_type, read_format, flags, branch_type = _ATTR.unpack(data)
         name = _generic_name(kind, config, flags)
-        event = Event(name, sample_type, read_format, branch_type, bool(flags & ATTR_SAMPLE_ID_ALL))
+        switches = bool(flags & ATTR_SAMPLE_ID_ALL), bool(flags & ATTR_BUILD_ID)
+        event = Event(name, sample_type, read_format, branch_type, *switches)
         self.all.append(event)
         self.timed &= event.sample_id_all and bool(sample_type & SAMPLE_TIME)
         self.same_layout &= event.layout == self.all[0].layout

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bolt_py.errors import BadInputError
-from bolt_py.profile.formats.fdata import quoted
+from bolt_py.profile.formats.lines import quoted
 from bolt_py.profile.model import Recording
 from bolt_py.profile.perf.events import BRANCH_CALL_STACK, SAMPLE_IP
 from bolt_py.profile.perf.file import PerfFile

@@ -9,7 +9,8 @@ fits another mapped file too.
 import numpy as np
 
 from bolt_py.arrays import Bools, Ints
-from bolt_py.profile.perf.maps import MAX_WINDOWS, PAGE_SIZE, Mapping
+from bolt_py.elf.constants import PAGE_SIZE
+from bolt_py.profile.perf.maps import MAX_WINDOWS, Mapping
 from bolt_py.profile.perf.samples import Words
 
 NEAR = 256  # How far a sample's address may lie after its newest branch.

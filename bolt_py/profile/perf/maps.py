@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bolt_py.arrays import Ints, ints
+from bolt_py.elf.constants import PAGE_SIZE
 from bolt_py.errors import BadInputError
 from bolt_py.profile.model import Target
 from bolt_py.profile.perf.events import Events
@@ -28,7 +29,6 @@ from bolt_py.profile.perf.records import (
 )
 from bolt_py.profile.perf.samples import USER_SPACE_END, Words
 
-PAGE_SIZE = 4096
 MAX_QUEUED_RECORDS = 1 << 23
 MAX_WINDOWS = 64  # Per process. Unmapping is not recorded, so the oldest ones give way.
 
@@ -110,7 +110,7 @@ class AddressSpaces:
                 if pid == change or record.misc & MISC_FORK_EXEC:
                     continue
             else:
-                pid, change = _read_mapping(record)
+                pid, change = read_mapping(record)
                 if change is None:
                     continue
             self.queue(chunk.where, time, record.position, pid, change)
@@ -162,7 +162,7 @@ class AddressSpaces:
         if len(build_ids) > self._paths_seen:
             self._paths_seen = len(build_ids)
             self._names.update(
-                _base_name(path) for path, ids in build_ids.items() if self._build_id in ids
+                base_name(path) for path, ids in build_ids.items() if self._build_id in ids
             )
 
     def _latest_view(self, pid: int) -> View:
@@ -182,7 +182,7 @@ class AddressSpaces:
         if not self.is_target(mapping):
             if mapping.path.startswith(_ANONYMOUS):
                 return view
-            self.other_names[_base_name(mapping.path)] = None
+            self.other_names[base_name(mapping.path)] = None
             return _without(view, mapping.start, mapping.end)
         windows = self._windows(mapping)
         self.found |= bool(windows)
@@ -200,7 +200,7 @@ class AddressSpaces:
         )
         if self._build_id in ids:
             return True
-        name = _base_name(mapping.path)
+        name = base_name(mapping.path)
         if ids and self._build_id:
             if name != self._name or ids & self.target.relatives:
                 return False
@@ -233,7 +233,7 @@ class AddressSpaces:
         return [Window(start, end, bias, index)]
 
 
-def _read_mapping(record: Record) -> tuple[int, Mapping | None]:
+def read_mapping(record: Record) -> tuple[int, Mapping | None]:
     """The pid, and the mapping if it is one of user-space code."""
     body = record.body
     pid, start, length, file_offset = body.unpack(_MMAP, "the mapping")
@@ -254,7 +254,7 @@ def _read_mapping(record: Record) -> tuple[int, Mapping | None]:
     return pid, Mapping(start, start + length, file_offset, path, build_id)
 
 
-def _base_name(path: bytes) -> bytes:
+def base_name(path: bytes) -> bytes:
     return path.removesuffix(_DELETED).rpartition(b"/")[2]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from bolt_py.files import open_input
 from bolt_py.profile.model import Recording, Target
-from bolt_py.profile.perf.file import PerfFile, is_perf_data, open_perf_file
+from bolt_py.profile.perf.file import PerfFile, open_perf_file
 from bolt_py.profile.perf.findings import finish_recording
 from bolt_py.profile.perf.maps import AddressSpaces
 from bolt_py.profile.perf.records import Chunk
@@ -20,8 +20,6 @@ from bolt_py.profile.perf.samples import decode_samples
 from bolt_py.profile.perf.script import ScriptReader, is_perf_script
 from bolt_py.profile.perf.stacks import ChainReceiver
 from bolt_py.profile.perf.tally import Tally
-
-__all__ = ["is_perf_data", "read_perf_data"]
 
 # A pipe cannot be read twice, so its samples wait this many bytes for mappings that come late.
 PIPE_LOOKAHEAD = 1 << 26

@@ -42,7 +42,8 @@ RECORD_FEATURE = 80
 RECORD_COMPRESSED = 81
 RECORD_COMPRESSED2 = 83
 
-PROCESS_RECORDS = frozenset({RECORD_MMAP, RECORD_MMAP2, RECORD_COMM, RECORD_FORK})
+MAPPING_RECORDS = frozenset({RECORD_MMAP, RECORD_MMAP2})
+PROCESS_RECORDS = MAPPING_RECORDS | {RECORD_COMM, RECORD_FORK}
 HEADER_RECORDS = frozenset({RECORD_ATTR, RECORD_BUILD_ID, RECORD_EVENT_UPDATE, RECORD_FEATURE})
 LOSS_RECORDS = frozenset({RECORD_LOST, RECORD_LOST_SAMPLES})
 OTHER_USE_RECORDS = frozenset({RECORD_AUXTRACE_INFO, RECORD_STAT_CONFIG})  # Not for sampling.
@@ -151,9 +152,8 @@ class RecordStream:
             data = data[at:]
             if self._size >= CHUNK_SIZE // 2:
                 yield self._finish_chunk()
-        self.cut_short = bool(data or payload or self._expanded_rest) or (
-            self._end is not None and self.offset < self._end
-        )
+        ends_early = self._end is not None and self.offset < self._end
+        self.cut_short = ends_early or bool(data or payload or self._expanded_rest)
         yield self._finish_chunk()
 
     def _read(self) -> bytes:

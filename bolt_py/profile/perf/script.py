@@ -17,16 +17,17 @@ import struct
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from bolt_py.elf.constants import PAGE_SIZE
 from bolt_py.errors import BadInputError
-from bolt_py.profile.formats.fdata import lines_in, quoted
+from bolt_py.profile.formats.lines import lines_in, quoted
 from bolt_py.profile.perf import events as pe
 from bolt_py.profile.perf.file import is_perf_data, normal_build_id
 from bolt_py.profile.perf.frame_offsets import NEAR, FrameOffsets
-from bolt_py.profile.perf.maps import PAGE_SIZE, AddressSpaces, Mapping
+from bolt_py.profile.perf.maps import AddressSpaces, Mapping
 from bolt_py.profile.perf.samples import ENTRY_SIZE, USER_SPACE_END, Samples
 from bolt_py.profile.perf.stacks import MISPREDICTED, WRONG_PATH
 
@@ -56,12 +57,31 @@ _PLAIN = pe.Event("", _FIELDS, 0, 0, False)
 _STACKS = pe.Event("", _FIELDS | pe.SAMPLE_BRANCH_STACK, 0, pe.BRANCH_ANY, False)
 _CHAINS = pe.Event("", _STACKS.sample_type | pe.SAMPLE_CALLCHAIN, 0, pe.BRANCH_ANY, False)
 
-_Lone = tuple[int, int, bool]  # An address alone on its line, the blank lines before, and any tab.
+
+class _LoneAddress(NamedTuple):
+    """An address alone on its line: a sample without entries, or a frame of a call chain."""
+
+    address: int
+    blanks: int  # The blank lines before it.
+    after_tab: bool
 
 
 def is_perf_script(head: bytes) -> bool:
     """Whether a file that starts with these few thousand bytes is such text."""
     return not is_perf_data(head) and bool(_SIGN.search(head))
+
+
+def parse_mapping(line: str) -> tuple[int, Mapping | None]:
+    """The pid, and the mapping if it is one of user-space code."""
+    if not (match := _MAPPING.search(line)):
+        raise BadInputError(f"{quoted(line)} is a damaged mapping")
+    start, size, offset = (int(match[name], 16) for name in ("start", "size", "offset"))
+    is_in_range = start < start + size <= USER_SPACE_END and offset < USER_SPACE_END
+    if "x" not in match["rights"] or not is_in_range:
+        return int(match["pid"]), None
+    build_id = normal_build_id(bytes.fromhex(match["id"] or ""))
+    path = match["path"].strip().encode("utf-8", "surrogateescape")
+    return int(match["pid"]), Mapping(start, start + size, offset, path, build_id)
 
 
 class _Entries(dict[str, bytes]):
@@ -91,10 +111,11 @@ class ScriptReader:
         self._offsets = FrameOffsets()
         self._has_stacks = False
         self._has_mappings = self._has_pids = self._has_chains = False
+        self._lacks_pid = pid is not None
         self._number = 0
         self._weight = 1
         self._blanks = 0  # Since the last other line.
-        self._waiting: list[_Lone] = []
+        self._waiting: list[_LoneAddress] = []
         self._rows: list[tuple[int, int, int, int]] = []  # Weight, address, depth, chain length.
         self._stacks: list[bytes] = []
         self._frames: list[int] = []
@@ -119,21 +140,19 @@ class ScriptReader:
             self._end_samples(len(self._waiting))
         except BadInputError as error:
             raise BadInputError(f"{self._path}: {error}") from None
+        if self._has_mappings and self._lacks_pid:
+            raise BadInputError(f"{self._path}: the text has no mapping of pid {self._pid}")
         if self._has_chains and not self._has_stacks:
             raise BadInputError(f"{self._path}: {_ONLY_CHAINS}")
         yield from self._flush()
 
     def _add_mapping(self, line: str) -> None:
-        if not (match := _MAPPING.search(line)):
-            raise BadInputError(f"{quoted(line)} is a damaged mapping")
+        pid, mapping = parse_mapping(line)
         self._has_mappings = True
-        self._has_pids |= line[: match.start()].strip().isdecimal()
-        start, size, offset = (int(match[name], 16) for name in ("start", "size", "offset"))
-        is_wanted = "x" in match["rights"] and self._pid in (None, int(match["pid"]))
-        if is_wanted and start < start + size <= USER_SPACE_END and offset < USER_SPACE_END:
-            build_id = normal_build_id(bytes.fromhex(match["id"] or ""))
-            path = match["path"].strip().encode("utf-8", "surrogateescape")
-            self._map(Mapping(start, start + size, offset, path, build_id))
+        self._has_pids |= line.partition("PERF_RECORD_MMAP")[0].strip().isdecimal()
+        self._lacks_pid &= pid != self._pid
+        if mapping and self._pid in (None, pid):
+            self._map(mapping)
 
     def _map(self, mapping: Mapping) -> None:
         is_target = self._spaces.is_target(mapping)
@@ -161,7 +180,8 @@ class ScriptReader:
                 raise BadInputError(f"{quoted(line)} is not a count from 1 to {MAX_SAMPLES}")
             self._weight = int(words[0])
         else:
-            self._waiting.append((_address(words[0], line), self._blanks, line[0] == "\t"))
+            address = _address(words[0], line)
+            self._waiting.append(_LoneAddress(address, self._blanks, line[0] == "\t"))
             if len(self._waiting) > 2 * MAX_WAITING:
                 self._end_samples(MAX_WAITING)
         self._blanks = 0
@@ -188,7 +208,7 @@ class ScriptReader:
         ]
         for start, end in pairwise([*starts, len(ended)]):
             frames = [address for address, _, tab in ended[start:end] if tab]
-            self._add_sample(ended[start][0], frames, b"")
+            self._add_sample(ended[start].address, frames, b"")
 
     def _add_sample(self, address: int, frames: list[int], stack: bytes) -> None:
         weight, self._weight = self._weight, 1
@@ -237,7 +257,7 @@ class ScriptReader:
         )
 
 
-def _last_chain(frames: list[_Lone], spacing: int, target: int) -> int:
+def _last_chain(frames: list[_LoneAddress], spacing: int, target: int) -> int:
     """Where the chain starts that belongs to a stack with this newest target.
 
     Only two blank lines end a chain without entries, and a file may have gained others, such as
@@ -250,7 +270,7 @@ def _last_chain(frames: list[_Lone], spacing: int, target: int) -> int:
             candidate = index
         if candidate is not None and frame < USER_SPACE_END:
             distance = min((frame - target) % PAGE_SIZE, NEAR)  # The frame may be an offset.
-            if distance < best or (distance == best and frames[candidate][1] >= spacing + 2):
+            if distance < best or (distance == best and frames[candidate].blanks >= spacing + 2):
                 start, best = candidate, distance
             candidate = None
     return start

@@ -6,7 +6,6 @@ from bolt_py.arrays import Bools
 from bolt_py.profile.model import Recording, sum_rows
 from bolt_py.profile.perf.counts import (
     NO_TRACE,
-    OUTSIDE,
     BranchCounter,
     CodeSpace,
     RowCounter,
@@ -44,7 +43,6 @@ class Tally:
         self._codes = CodeSpace(spaces.target)
         self._stack_reader = StackReader(spaces.target, self._codes)
         self._ips = RowCounter(1)
-        self._callers = RowCounter(2)
         self._branches = BranchCounter(self._codes)
 
     def add(self, samples: Samples) -> None:
@@ -78,13 +76,6 @@ class Tally:
         ips = encode(samples.ips[chosen], windows)
         self.in_kernel += samples.count(chosen & (samples.ips >= USER_SPACE_END))
         self._ips.count([ips], weights)
-        if samples.event.records_chains:
-            frames, lengths = samples.frames(chosen)
-            second = np.minimum(lengths.cumsum() - lengths + 1, len(frames))
-            callers = encode(np.append(frames, np.uint64(0))[second], windows)
-            known = (lengths > 1) & (ips != OUTSIDE) & (callers != OUTSIDE)
-            weights = None if weights is None else weights[known]
-            self._callers.count([ips[known], callers[known]], weights)
 
     def _add_stacks(self, samples: Samples, chosen: Bools, stacks: Stacks) -> None:
         if not len(stacks.sources):
@@ -107,9 +98,8 @@ class Tally:
             recording.branches, recording.traces = self._branches.result()
             events = [event for event in events if event.records_branches]
         else:
-            ips, callers = self._ips.result(), self._callers.result()
-            for rows in (ips, callers):
-                rows[:, :-1] = self._codes.addresses(rows[:, :-1])
-            recording.ips, recording.callers = sum_rows([ips], 1), sum_rows([callers], 2)
+            ips = self._ips.result()
+            ips[:, 0] = self._codes.addresses(ips[:, 0])
+            recording.ips = sum_rows([ips], 1)
         recording.events = list(dict.fromkeys(f"{event.name}:" for event in events if event.name))
         return recording

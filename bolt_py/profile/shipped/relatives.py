@@ -14,11 +14,11 @@ from bolt_py.elf.binary import Binary, read_binary
 from bolt_py.elf.headers import MAX_SEGMENTS, SEGMENT_HEADER, Segment, read_file_header
 from bolt_py.elf.reader import Reader
 from bolt_py.errors import BadInputError, BoltError
-from bolt_py.files import open_input
 from bolt_py.origin.image import restore_original
 from bolt_py.origin.new_code import NewCode, is_optimized, read_new_code
 from bolt_py.profile.model import Recording, Target, combine
-from bolt_py.profile.perf.file import is_perf_data, normal_build_id, open_perf_file
+from bolt_py.profile.perf.file import normal_build_id
+from bolt_py.profile.perf.listing import recorded_builds
 from bolt_py.profile.shipped.translation import translate_recording
 
 
@@ -80,7 +80,7 @@ class Family:
     def _others(self, recording: Path) -> Iterator[Relative]:
         """A map of version 2 describes the original. Any other must be where it was recorded."""
         seen = {normal_build_id(self._binary.build_id), b""}
-        for path, ids in _recorded_files(recording).items():
+        for path, ids in recorded_builds(recording).items():
             if self._code and normal_build_id(self._build_id) in ids - seen:
                 segments = tuple(map(tuple, self._code.map.input_code.tolist()))
                 own = self._target_of(self._original)
@@ -108,18 +108,6 @@ class Family:
         except (OSError, BoltError):
             pass  # Most recorded files have nothing to do with this one.
         return None
-
-
-def _recorded_files(recording: Path) -> dict[bytes, set[bytes]]:
-    """The build ids that the header lists for each path. A pipe cannot be read for them first."""
-    if recording.is_file():
-        with open_input(recording) as file:
-            if not is_perf_data(file.read(8)):
-                return {}
-    elif not recording.is_dir():
-        return {}
-    with open_perf_file(recording) as perf:
-        return perf.build_ids
 
 
 def _has_map(path: Path) -> bool:

@@ -40,10 +40,8 @@ class Exits(NamedTuple):
 
 
 def translate_recording(recording: Recording, code: NewCode, original: Binary) -> Recording:
-    ips, callers = recording.ips.copy(), recording.callers.copy()
-    for table in (ips, callers):
-        table[:, 0] = code.old_addresses(table[:, 0])
-    callers[:, 1] = code.old_return_addresses(callers[:, 1], original)
+    ips = recording.ips.copy()
+    ips[:, 0] = code.old_addresses(ips[:, 0])
     replay = _Replay(code, original)
     replay.add_traces(recording.traces)
     replay.add_branches(recording.branches)
@@ -52,7 +50,6 @@ def translate_recording(recording: Recording, code: NewCode, original: Binary) -
         branches=replay.branches(),
         traces=replay.traces(),
         ips=sum_rows([ips], 1),
-        callers=sum_rows([callers], 2),
     )
 
 

@@ -40,7 +40,7 @@ def open_output(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
 
     A device, a pipe or an open descriptor such as /dev/stdout is written through instead.
     """
-    with _writing(path):
+    with writing(path):
         if (descriptor := _descriptor_of(path)) is not None:
             with open(os.dup(descriptor), "wb") as stream:
                 yield stream
@@ -60,7 +60,7 @@ def write_binary(path: Path, data: bytes, original: Path, privileged: bool = Tru
 
     Unless it is `privileged`, it gets no set-user-ID bit, set-group-ID bit or capabilities.
     """
-    with _writing(path):
+    with writing(path):
         source, is_stream = original.stat(), _is_stream(path)
     attributes = _read_attributes(original)
     mode = stat.S_IMODE(source.st_mode)
@@ -86,7 +86,7 @@ def check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
     """Refuse, before the long work, outputs that cannot be written or would replace an input."""
     taken = {_place_of(path): "an input" for path in inputs}
     for path in outputs:
-        with _writing(path):
+        with writing(path):
             _try_writing(path)
         if (place := _place_of(path)) in taken and not path.is_char_device():
             raise OutputError(f"{path}: this output is also {taken[place]}; choose another name")
@@ -101,7 +101,8 @@ def as_paths(paths: Sequence[PathLike]) -> list[Path]:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
+    """Turns what goes wrong into an OutputError that names the path."""
     try:
         yield
     except OSError as error:

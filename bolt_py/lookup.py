@@ -6,10 +6,9 @@ from pathlib import Path
 
 from bolt_py.arrays import ints
 from bolt_py.elf.address_map import RUNTIME, TABLE
-from bolt_py.elf.binary import read_binary
+from bolt_py.elf.binary import read_binary, within
 from bolt_py.elf.headers import MAX_ADDRESS
 from bolt_py.files import PathLike
-from bolt_py.lift.data_pointers import within
 from bolt_py.origin.crash_logs import LogReader
 from bolt_py.origin.image import restore_original
 from bolt_py.origin.new_code import read_new_code

@@ -187,9 +187,8 @@ def test_bad_relocation(tmp_path, fault):
     bolt_py.merge([train(program)], profile)
     section = binary.section(".rela.text")
     rows = np.frombuffer(binary.content(section), RELA).copy()
-    victim = np.flatnonzero((rows["place"] > named["catcher"]) & (rows["place"] < named["unused"]))[
-        0
-    ]
+    is_in_catcher = (rows["place"] > named["catcher"]) & (rows["place"] < named["unused"])
+    victim = np.flatnonzero(is_in_catcher)[0]
     if fault == "disagrees":
         rows["addend"][victim] += 1
     else:

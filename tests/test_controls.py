@@ -67,9 +67,8 @@ def test_a_skipped_function_keeps_every_byte(assorted, job):
         if job == "optimize":
             output = optimize(program, profile, skip_functions=skipped).path
         else:
-            output = instrument(Path(shutil.copy(program, f"{program}2")), skip_functions=skipped)[
-                0
-            ]
+            twin = Path(shutil.copy(program, f"{program}2"))
+            output, _ = instrument(twin, skip_functions=skipped)
         assert changed(output, program, [*names, "leaf"]) == {*expected, "leaf"}
         assert run(output, 1, 2).stdout == run(program, 1, 2).stdout
 

@@ -60,9 +60,8 @@ def test_gcc_applies_recordings(app, tmp_path, flags, is_optimized):
     convert(recorded, tmp_path / "data", *flags)
     counts = annotated(tmp_path)
     assert max(counts["middle"]) > 0
-    assert flags or max(counts["middle"]) > 2 * max(
-        counts["forward"]
-    )  # Its loop has 3 or 4 rounds.
+    # Its loop has 3 or 4 rounds.
+    assert flags or max(counts["middle"]) > 2 * max(counts["forward"])
 
 
 def test_functions_that_dwarf_names_differently(tmp_path):

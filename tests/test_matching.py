@@ -120,10 +120,8 @@ def test_every_form_of_the_old_build_and_its_profile_agrees(release, tmp_path):
 def test_samples_keep_their_instructions(release, tmp_path):
     old, new = release(), release("-DLATER")
     (tmp_path / "fdata").write_text("no_lbr cpu-clock\n1 unchanged/1 0 7\n1 changed/1 0 5\n")
-    samples, at = (
-        carry(new.stripped, old.path, tmp_path / "fdata").profile.samples,
-        symbols(new.path),
-    )
+    samples = carry(new.stripped, old.path, tmp_path / "fdata").profile.samples
+    at = symbols(new.path)
     assert sorted(samples.tolist()) == sorted([[at["unchanged"], 7], [at["changed"], 5]])
 
 

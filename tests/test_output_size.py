@@ -11,7 +11,8 @@ from toolchain import build, optimize, run, symbols, tool
 from bolt_py import pipeline
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import read_binary
-from bolt_py.elf.old_unwind import read_old_unwind, restore_records, restore_search_table
+from bolt_py.elf.eh_frame import parse_eh_frame
+from bolt_py.elf.old_unwind import move_records, read_old_unwind, restore_search_table
 from bolt_py.elf.stripping import stripped_size
 from bolt_py.emit.data_uses import DataUses
 from bolt_py.emit.file_plan import fixed_growth
@@ -82,7 +83,9 @@ def test_dead_tables_leave_the_file(built, link):
     for section in (frame, table, original.section(".dynsym")):
         assert output.offset_of(section.end - 1) is None
     old = read_old_unwind(output)
-    assert restore_records(output, old).ljust(frame.size, b"\0") == original.content(frame)
+    copy = output.reader(output.section(".eh_frame").address, "the copy").sub(old.frame_size, "it")
+    records = move_records(parse_eh_frame(copy), old.frame_address)
+    assert records.ljust(frame.size, b"\0") == original.content(frame)
     assert restore_search_table(output, old).ljust(table.size, b"\0") == original.content(table)
     optimized.assert_same("eval")
     assert_survives_strip(optimized)

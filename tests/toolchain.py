@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from bolt_py import pipeline
-from bolt_py.elf.address_map import COUNTERS_MAGIC, MAP_MAGIC, find_marked_segment, read_address_map
 from bolt_py.elf.binary import read_binary
 from bolt_py.options import InstrumentOptions, OptimizeOptions
+from bolt_py.origin.new_code import read_new_code
 
 ROOT = Path(__file__).resolve().parent.parent
 HAZARDS = ROOT / "tests" / "hazards"
@@ -77,11 +77,7 @@ class Optimized:
         return next(f for f in self.result.functions if f.name.partition("/")[0] == name)
 
     def address_map(self):
-        binary = read_binary(self.path)
-        tables = find_marked_segment(binary, MAP_MAGIC) or find_marked_segment(
-            binary, COUNTERS_MAGIC
-        )
-        return read_address_map(binary, tables)
+        return read_new_code(read_binary(self.path)).map
 
     def assert_same(self, *arguments):
         assert run(self.path, *arguments).stdout == run(self.original, *arguments).stdout

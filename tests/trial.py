@@ -104,10 +104,8 @@ class Trial:
     def profile(self, kind, file):
         if kind == "counted":
             return self.counts[file]
-        chance, functions = (
-            random.Random(f"{self.seed} {kind}"),
-            self.counted_results[file].functions,
-        )
+        chance = random.Random(f"{self.seed} {kind}")
+        functions = self.counted_results[file].functions
         if file not in self.listings:
             ran, choice = {function.address for function in functions}, random.Random(self.seed)
             self.listings[file] = made_up_profiles.list_code(self.original / file, ran, choice)

@@ -20,7 +20,8 @@ from bolt_py.application.scratch import (
     secret_directory,
 )
 from bolt_py.application.words import fill_in, redirect
-from bolt_py.errors import BadInputError, OutputError
+from bolt_py.errors import BadInputError
+from bolt_py.files import writing
 
 LIBRARY_NAME = re.compile(r"\.so(\.|$)")
 
@@ -114,15 +115,13 @@ def _copy(source: Path, target: Path, model: Path) -> Path:
     """With the model's owner, and its times, so that make sees nothing to rebuild."""
     if not source.is_file() or not model.is_file():
         raise BadInputError(f"{model if source.is_file() else source}: not a regular file")
-    try:
+    with writing(target):
         shutil.copyfile(source, target)
         status = model.stat()
         with suppress(OSError):  # Only root can give a file away.
             os.chown(target, status.st_uid, status.st_gid)
         target.chmod(status.st_mode & 0o777)
         os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
-    except OSError as error:
-        raise OutputError(f"{target}: cannot write: {error.strerror}") from error
     return target
 
 

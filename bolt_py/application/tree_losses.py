@@ -11,7 +11,7 @@ from bolt_py.elf.binary import read_binary
 from bolt_py.errors import BoltError
 from bolt_py.files import CAPABILITIES
 
-LIBRARY_PATH_TAGS = (1, 15, 29)  # DT_NEEDED, DT_RPATH and DT_RUNPATH.
+LIBRARY_PATH_TAGS = (c.DT_NEEDED, c.DT_RPATH, c.DT_RUNPATH)
 MOVE = "; put the output in the input's place to use it"
 Entries = Mapping[str, os.stat_result]
 

@@ -15,7 +15,7 @@ def fill_in(command: Sequence[str], path: Path) -> list[str]:
         is_placeholder = value == "{}" or (value.startswith("{}/") and path.is_dir())
         return str(path.absolute()) + value.removeprefix("{}") if is_placeholder else None
 
-    return [change_value(word, fill) for word in command]
+    return [_change_value(word, fill) for word in command]
 
 
 def redirect(word: str, find_copy: Callable[[str], Path | None]) -> str:
@@ -26,10 +26,10 @@ def redirect(word: str, find_copy: Callable[[str], Path | None]) -> str:
             return str(copy) if os.path.isabs(value) else f"./{os.path.relpath(copy)}"
         return None
 
-    return change_value(word, change)
+    return _change_value(word, change)
 
 
-def change_value(word: str, change: Callable[[str], str | None]) -> str:
+def _change_value(word: str, change: Callable[[str], str | None]) -> str:
     match = SETTING.fullmatch(word)
     assert match
     setting, value = match.groups("")

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 
 from bolt_py.cli.summaries import count, describe_match, describe_outlook, row
-from bolt_py.report.advice import describe_coverage, describe_uncounted, percent
+from bolt_py.report.advice import change, describe_coverage, describe_uncounted, percent
 from bolt_py.results import ApplicationResult, OptimizeResult, TimeResult
 
 MAX_COPIED = 3
@@ -53,9 +53,9 @@ def _describe_file(result: OptimizeResult) -> Iterator[str]:
     if matched := describe_match(result):
         yield f"matched {matched}"
     yield f"moved {count(result.functions_moved, 'function')}, {describe_coverage(result)}"
-    changes = [f"size {result.output_size / result.input_size - 1:+.1%}"]
+    changes = [f"size {change(result.input_size, result.output_size)}"]
     if result.before.taken:
-        taken = f"taken branches {result.after.taken / result.before.taken - 1:+.1%}"
+        taken = f"taken branches {change(result.before.taken, result.after.taken)}"
         changes.insert(0, taken + " (estimated)" * result.estimated)
     yield ", ".join(changes)
     if uncounted := describe_uncounted(result):

@@ -95,9 +95,9 @@ def describe_optimization(result: OptimizeResult, output: Path, verbose: bool) -
     yield from _left_alone(result.functions, verbose)
     yield row("verified", count(result.checked.instructions, "instruction"))
     yield from describe_outlook(result, "with its counters, the file")
-    growth = result.output_size / result.input_size - 1
+    growth = advice.change(result.input_size, result.output_size)
     stripped = f"; stripped, {result.stripped_growth:+.1%}" * (result.stripped_growth != 0)
-    yield row("wrote", f"{output}, {result.output_size:,} bytes ({growth:+.1%}{stripped})")
+    yield row("wrote", f"{output}, {result.output_size:,} bytes ({growth}{stripped})")
 
 
 def describe_match(result: OptimizeResult) -> str:
@@ -121,8 +121,7 @@ def describe_dyno_stats(result: OptimizeResult) -> Iterator[str]:
     yield f"{title + ' in moved code':28}{'before':>18}{'after':>18}{'change':>9}"
     for name, label in DYNO_STATS.items():
         before, after = getattr(result.before, name), getattr(result.after, name)
-        change = f"{after / before - 1:+.1%}" if before else ""
-        yield f"  {label:26}{before:>18,}{after:>18,}{change:>9}"
+        yield f"  {label:26}{before:>18,}{after:>18,}{advice.change(before, after):>9}"
 
 
 def describe_measurement(result: MeasureResult) -> Iterator[str]:
@@ -165,4 +164,4 @@ def _part(number: int, whole: int) -> str:
 
 
 def _change(before: int, after: int) -> str:
-    return f"{before:,} -> {after:,}" + (f" ({after / before - 1:+.1%})" if before else "")
+    return f"{before:,} -> {after:,}" + f" ({advice.change(before, after)})" * bool(before)

@@ -14,9 +14,8 @@ from bolt_py.dwarf.lines import LineTable, Sequence
 from bolt_py.dwarf.sections import ADDR, INFO, LINE
 from bolt_py.dwarf.unit import Range, Unit
 from bolt_py.dwarf.writer import UnitWriter
-from bolt_py.elf.address_map import ENTRY, PATCH_SIZES
+from bolt_py.origin.new_code import JUMP_SIZE
 
-JUMP_SIZE = PATCH_SIZES[ENTRY]
 FORM_SIZES = {f"DW_FORM_data{size}": size for size in (1, 2, 4, 8)} | {"DW_FORM_addr": 8}
 
 

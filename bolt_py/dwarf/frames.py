@@ -7,8 +7,8 @@ from functools import cache
 from itertools import groupby
 
 from bolt_py.arrays import Ints, find_range, ints
-from bolt_py.dwarf.inventory import DWARF64, is_live
-from bolt_py.dwarf.sections import FRAME, DebugSections
+from bolt_py.dwarf.inventory import is_live
+from bolt_py.dwarf.sections import FRAME, DebugSections, read_length
 from bolt_py.elf import address_map as maps
 from bolt_py.elf import cfi
 from bolt_py.elf.address_map import AddressMap
@@ -80,9 +80,8 @@ def _parse(sections: DebugSections) -> EhFrame:
     frame, cies = EhFrame(FRAME, 0, sections[FRAME]), dict[int, Cie]()
     section = Reader.over(FRAME, frame.data)
     while section.left:
-        offset, length, width = section.offset, section.integer(4, "a record's length"), 4
-        if length == DWARF64:
-            length, width = section.integer(8, "a record's length"), 8
+        offset = section.offset
+        length, width = read_length(section, "a record's length")
         record = section.sub(length, "a record")
         try:
             pointer = record.integer(width, "a CIE pointer", signed=True) if length else None

@@ -8,14 +8,13 @@ from typing import TypeVar
 import numpy as np
 
 from bolt_py.arrays import Ints
-from bolt_py.dwarf.sections import INFO, DebugSections
+from bolt_py.dwarf.sections import INFO, DebugSections, read_length
 from bolt_py.dwarf.unit import Range, Unit, open_dwarf
 from bolt_py.elf.headers import MAX_ADDRESS
 from bolt_py.errors import BadInputError, BoltError
 from bolt_py.workers import Workers
 
 Result = TypeVar("Result")
-DWARF64 = 0xFFFFFFFF  # In place of a length: the real one follows, in 8 bytes.
 MAX_REASONS = 3
 
 
@@ -90,9 +89,8 @@ def _unit_sizes(sections: DebugSections) -> dict[int, int]:
     """By offset. A bad length hides all later units, and any that we add, so it is an error."""
     reader, sizes = sections.reader(INFO, 0, "the first unit"), {}
     while reader.left:
-        offset, length = reader.offset, reader.integer(4, "a unit's length")
-        if length == DWARF64:
-            length = reader.integer(8, "a unit's length")
+        offset = reader.offset
+        length, _ = read_length(reader, "a unit's length")
         if not length:
             raise reader.error("a unit of length 0")
         reader.skip(length, "a unit")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from elftools.dwarf.lineprogram import LineProgram
 
-from bolt_py.dwarf.inventory import DWARF64, is_live
-from bolt_py.dwarf.sections import LINE
+from bolt_py.dwarf.inventory import is_live
+from bolt_py.dwarf.sections import LINE, read_length
 from bolt_py.dwarf.unit import Unit
 from bolt_py.elf.pointers import sleb, uleb
 from bolt_py.errors import BadInputError
@@ -44,9 +44,7 @@ class LineTable:
         if offset is None:
             raise BadInputError("it has no line table")
         reader = unit.sections.reader(LINE, offset, "a line table")
-        length, width = reader.integer(4, "a line table's length"), 4
-        if length == DWARF64:
-            length, width = reader.integer(8, "a line table's length"), 8
+        length, width = read_length(reader, "a line table's length")
         reader = reader.sub(length, "a line table")
         start, version = reader.offset, reader.integer(2, "a line table's version")
         if not 2 <= version <= 5:

@@ -11,12 +11,8 @@ from bolt_py.elf.binary import Binary
 from bolt_py.elf.reader import Reader
 
 INFO, ABBREV, ARANGES, LINE = ".debug_info", ".debug_abbrev", ".debug_aranges", ".debug_line"
-RANGES, RNGLISTS, LOC, LOCLISTS = (
-    ".debug_ranges",
-    ".debug_rnglists",
-    ".debug_loc",
-    ".debug_loclists",
-)
+RANGES, RNGLISTS = ".debug_ranges", ".debug_rnglists"
+LOC, LOCLISTS = ".debug_loc", ".debug_loclists"
 ADDR, FRAME = ".debug_addr", ".debug_frame"
 
 COMPRESSION_HEADER = struct.Struct("<IIQQ")
@@ -24,6 +20,7 @@ ELFCOMPRESS_ZLIB, ELFCOMPRESS_ZSTD = 1, 2
 GNU_MAGIC = b"ZLIB"  # Begins a .zdebug_* section, the older form of compression.
 MAX_SECTION_SIZE = 1 << 32
 CHUNK_SIZE = 1 << 24
+DWARF64 = 0xFFFFFFFF  # In place of a length: the real one follows, in 8 bytes.
 
 
 @dataclass(frozen=True)
@@ -64,6 +61,12 @@ class DebugSections:
             size = int.from_bytes(reader.take(12, "the compression header")[4:], "big")
             return _decompress(reader, ELFCOMPRESS_ZLIB, size)
         return reader.data
+
+
+def read_length(reader: Reader, what: str) -> tuple[int, int]:
+    """The length that begins a unit, a table or a record, and the size of the offsets in it."""
+    length = reader.integer(4, what)
+    return (reader.integer(8, what), 8) if length == DWARF64 else (length, 4)
 
 
 def compress_section(content: bytes) -> bytes:

@@ -10,7 +10,8 @@ from bolt_py.dwarf.sections import compress_section
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
 from bolt_py.elf.file_layout import Chunks
-from bolt_py.elf.headers import FILE_HEADER, SEGMENT_HEADER, Section, raw
+from bolt_py.elf.headers import FILE_HEADER, SEGMENT_HEADER, Section
+from bolt_py.elf.section_table import add_names
 from bolt_py.elf.symbols import SYMBOL, SymbolTable
 from bolt_py.emit.symbols import count_locals
 
@@ -70,11 +71,8 @@ def _renumbered(symbols: SymbolTable, kept: list[int]) -> SymbolTable:
 
 
 def _pack(output: Binary, contents: Contents) -> bytes:
-    names, name_offsets = bytearray(), []
-    own = Section(".shstrtab", c.SHT_STRTAB)
-    for section in [*(section for section, _ in contents), own]:
-        name_offsets.append(len(names))
-        names += raw(section.name) + b"\0"
+    names, own = bytearray(b"\0"), Section(".shstrtab", c.SHT_STRTAB)
+    name_offsets = add_names(names, [*(section for section, _ in contents), own])
     file, headers, offsets = Chunks(), [], {}
     start = FILE_HEADER.size + len(output.segments) * SEGMENT_HEADER.size
     file.append(bytearray(start), 1)

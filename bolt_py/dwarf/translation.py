@@ -11,10 +11,12 @@ import numpy as np
 from bolt_py.arch.x86 import decode as x86
 from bolt_py.arrays import Ints, joined
 from bolt_py.dwarf.unit import Range
-from bolt_py.elf import address_map as kinds
+from bolt_py.elf import address_map as maps
 from bolt_py.elf.address_map import AddressMap
 from bolt_py.elf.binary import Binary
 from bolt_py.origin.instructions import decode_at
+
+_UNCHANGED = (maps.COPY, maps.PADDING)
 
 
 class Run(NamedTuple):
@@ -89,7 +91,7 @@ class MovedCode:
         self._binary = binary
         self._pieces = address_map.pieces
         self._new_addresses = address_map.new_addresses
-        real = np.flatnonzero(self._pieces[:, 0] != kinds.PADDING)
+        real = np.flatnonzero(self._pieces[:, 0] != maps.PADDING)
         firsts = self._new_addresses[real].searchsorted(fragments[:, 0])
         contexts = np.append(address_map.contexts[real], 0)[firsts]
         self._fragments: dict[int, dict[int, list[Range]]] = {}  # By entry, then by context.
@@ -98,7 +100,7 @@ class MovedCode:
                 self._fragments.setdefault(entry, {}).setdefault(context, []).append((start, end))
         self.entries = np.array(sorted(self._fragments), np.int64)
         patches = address_map.patches
-        self.entry_jumps: Ints = patches[patches[:, 0] == kinds.ENTRY, 1]
+        self.entry_jumps: Ints = patches[patches[:, 0] == maps.ENTRY, 1]
 
     def translations(self, entry: int) -> list[Translation]:
         """The function's own copy, and each inlined call of it, which has a frame like any call."""
@@ -115,20 +117,20 @@ class MovedCode:
         runs = []
         for kind, size, old, new, old_kind, old_end in zip(*(x.tolist() for x in columns)):
             end = new + size
-            if kind == kinds.COPY and size:
+            if kind == maps.COPY and size:
                 runs.append(Run(old, old + size, new, end))
-            elif kind == kinds.JUMP and old_kind != x86.JMP:
+            elif kind == maps.JUMP and old_kind != x86.JMP:
                 runs.append(Run(old, old + 1, new, end, is_added=True))
-            elif kind == kinds.GUARD:
+            elif kind == maps.GUARD:
                 runs.append(Run(old, old + 1, new, end))
             # A caller's variables are looked up at the call's last byte, and compilers end the
             # locations that a call destroys just before it.
-            elif kind == kinds.GOT_CALL:
+            elif kind == maps.GOT_CALL:
                 runs.append(Run(old, old_end - 1, new, end - 1))
                 runs.append(Run(old_end - 1, old_end, end - 1, end))
-            elif kind == kinds.ENTER:
+            elif kind == maps.ENTER:
                 runs.append(Run(old, old_end - 1, new, end))
-            elif kind == kinds.RESUME:
+            elif kind == maps.RESUME:
                 runs.append(Run(old_end - 1, old_end, new, end))
             elif kind not in _UNCHANGED:
                 runs.append(Run(old, old_end, new, end))
@@ -141,6 +143,3 @@ class MovedCode:
         found = np.zeros((len(rewritten), 2), np.int64)
         found[rewritten] = np.column_stack(decode_at(self._binary, self._pieces[rewritten, 2])[:2])
         return found
-
-
-_UNCHANGED = (kinds.COPY, kinds.PADDING)

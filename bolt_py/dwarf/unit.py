@@ -10,7 +10,7 @@ from elftools.dwarf.dwarfinfo import DebugSectionDescriptor, DwarfConfig, DWARFI
 from elftools.dwarf.locationlists import LocationLists
 from elftools.dwarf.ranges import RangeLists
 
-from bolt_py.dwarf.outline import Outline, read_outline
+from bolt_py.dwarf.outline import Outline, Shape, read_outline
 from bolt_py.dwarf.sections import INFO, LOC, LOCLISTS, RANGES, RNGLISTS, DebugSections
 from bolt_py.errors import BadInputError, UnsupportedError
 
@@ -34,7 +34,7 @@ def open_dwarf(sections: DebugSections) -> DWARFInfo:
     return DWARFInfo(DwarfConfig(True, "x64", 8), **streams)
 
 
-def has_code(die: DIE) -> bool:
+def has_code(die: DIE | Shape) -> bool:
     return "DW_AT_ranges" in die.attributes or "DW_AT_high_pc" in die.attributes
 
 
@@ -74,9 +74,7 @@ class Unit:
     def functions(self) -> Iterator[DIE]:
         """The subprograms that have code, at any depth."""
         for offset, shape in self.outline.shapes.items():
-            if shape.tag == "DW_TAG_subprogram" and (
-                "DW_AT_high_pc" in shape.attributes or "DW_AT_ranges" in shape.attributes
-            ):
+            if shape.tag == "DW_TAG_subprogram" and has_code(shape):
                 yield self.die(offset)
 
     @staticmethod

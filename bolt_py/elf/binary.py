@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bolt_py.arrays import Ints, align_up, find_range, ints
+from bolt_py.arrays import Bools, Ints, align_up, find_range, ints
 from bolt_py.elf import constants as c
 from bolt_py.elf.headers import (
     DATA_TYPES,
@@ -190,6 +190,12 @@ class Binary:
 
     def _file_reader(self, offset: int, size: int) -> Reader:
         return Reader(str(self.path), self.data, offset, offset + size)
+
+
+def within(areas: list[Section], addresses: Ints) -> Bools:
+    """Which addresses lie in one of the sorted areas."""
+    starts, ends = ints([area.address for area in areas]), ints([area.end for area in areas])
+    return find_range(starts, ends, addresses) >= 0
 
 
 def _read_notes(reader: Reader, step: int) -> Iterator[Note]:

@@ -24,6 +24,7 @@ REMEMBER_STATE, RESTORE_STATE, DEF_CFA, DEF_CFA_REGISTER = 0x0A, 0x0B, 0x0C, 0x0
 DEF_CFA_OFFSET, DEF_CFA_EXPRESSION, EXPRESSION, OFFSET_EXTENDED_SF = 0x0E, 0x0F, 0x10, 0x11
 DEF_CFA_SF, DEF_CFA_OFFSET_SF, VAL_OFFSET, VAL_OFFSET_SF = 0x12, 0x13, 0x14, 0x15
 VAL_EXPRESSION, GNU_ARGS_SIZE = 0x16, 0x2E
+RULES_WITH_OPERAND = (OFFSET_EXTENDED, REGISTER, OFFSET_EXTENDED_SF, VAL_OFFSET, VAL_OFFSET_SF)
 ADVANCE_SIZES = {ADVANCE_LOC1: 1, ADVANCE_LOC2: 2, ADVANCE_LOC4: 4}
 
 
@@ -146,13 +147,7 @@ def _run_rare(program: Reader, code: int, row: Row, initial: Row) -> Row:
         return Row(register, offset, b"", row.rules, row.args_size)
     if code in (EXPRESSION, VAL_EXPRESSION):
         _skip_expression(program)
-    elif code & 0xC0 or code in (
-        OFFSET_EXTENDED,
-        REGISTER,
-        OFFSET_EXTENDED_SF,
-        VAL_OFFSET,
-        VAL_OFFSET_SF,
-    ):
+    elif code & 0xC0 or code in RULES_WITH_OPERAND:
         program.uleb("an operand")
     elif code not in (UNDEFINED, SAME_VALUE):
         raise program.error(f"the unsupported call frame instruction {code:#x}")

@@ -1,6 +1,6 @@
 """Readable names for C++ symbols, by LIEF."""
 
-from bolt_py.elf.loader import load_lief
+from bolt_py.elf.late_import import load_lief
 
 MAX_LENGTH = 1024  # Demangling can take time and memory that are exponential in the length.
 

@@ -104,13 +104,10 @@ def _room_in_first_segment(binary: Binary) -> int:
     """Its size, or that of its pages if nothing else uses them."""
     first, *others = binary.loads
     size = align_up(first.file_size, c.PAGE_SIZE)
-    is_alone = others and all(
-        s.offset >= size and s.address >= first.address + size for s in others
-    )
-    is_free = first.file_size == first.memory_size and not binary.data[
-        first.file_size : size
-    ].strip(b"\0")
-    return size if is_alone and is_free else first.file_size
+    is_alone = all(s.offset >= size and s.address >= first.address + size for s in others)
+    padding = binary.data[first.file_size : size]
+    is_free = first.file_size == first.memory_size and not any(padding)
+    return size if others and is_alone and is_free else first.file_size
 
 
 def _keep_build_id(

@@ -128,9 +128,8 @@ def read_segments(file: Reader, header: FileHeader) -> list[Segment]:
         raise file.error(f"{count} program headers of {size} bytes (limit: {MAX_SEGMENTS} of 56)")
     table = file.at(header.segment_table, "the program header table")
     segments = [Segment(*table.unpack(SEGMENT_HEADER, "a program header")) for _ in range(count)]
-    if any(
-        s.type == c.PT_LOAD and s.flags & c.PF_X and s.address >= KERNEL_ADDRESS for s in segments
-    ):
+    code = (s for s in segments if s.type == c.PT_LOAD and s.flags & c.PF_X)
+    if any(segment.address >= KERNEL_ADDRESS for segment in code):
         raise UnsupportedError(f"{file.where}: {KERNEL}")
     reached = 0
     for index, segment in sorted(enumerate(segments), key=lambda pair: pair[1].address):

@@ -5,16 +5,14 @@ only on files whose header tables have been checked.
 """
 
 import io
-import signal
 import warnings
 from enum import Enum
-from functools import cache
-from importlib import import_module
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from bolt_py.elf.binary import Binary
 from bolt_py.elf.headers import Segment
+from bolt_py.elf.late_import import load_lief
 from bolt_py.errors import BadInputError
 
 if TYPE_CHECKING:
@@ -45,16 +43,6 @@ def read_loader_view(binary: Binary) -> tuple[list[Segment], list[tuple[int, int
 
 def _number(member: Enum | int) -> int:
     return (member if isinstance(member, int) else int(member.value)) % (1 << 32)
-
-
-@cache
-def load_lief() -> None:
-    """Before `import lief`, which aborts the process if a signal's handler raises meanwhile."""
-    held = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    try:
-        import_module("lief")
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, held)
 
 
 def _parse(binary: Binary, symbols: bool) -> "lief.ELF.Binary":

@@ -12,8 +12,7 @@ import numpy as np
 from bolt_py.arrays import windows
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import Binary
-from bolt_py.elf.eh_frame import EhFrame, parse_eh_frame, read_search_table
-from bolt_py.elf.reader import Reader
+from bolt_py.elf.eh_frame import EhFrame, read_search_table
 
 SECTION = ".bolt.old_unwind"
 MAGIC = b"\x7fBOLTEH1"
@@ -44,25 +43,15 @@ def read_old_unwind(output: Binary) -> OldUnwind | None:
     return OldUnwind(*RECORD.unpack(record)[1:]) if record.startswith(MAGIC) else None
 
 
-def restore_records(output: Binary, old: OldUnwind) -> bytes:
-    """What the input had at `old.frame_address`."""
-    address = _copy_address(output)
-    reader = Reader.over(f"{output.path}: .eh_frame", output.read(address, old.frame_size), address)
-    return bytes(move_records(parse_eh_frame(reader), old.frame_address))
-
-
 def restore_search_table(output: Binary, old: OldUnwind) -> bytes:
     """What the input had at `old.table_address`."""
-    (base, table), address = read_search_table(output), _copy_address(output)
+    base, table = read_search_table(output)
+    field = base + 4  # It leads to the copy of the records.
+    address = field + int.from_bytes(output.read(field, 4), "little", signed=True)
     entries = np.frombuffer(table, "<i4").reshape(-1, 2).astype(np.int64) + base
     entries = entries[entries[:, 1] < address + old.frame_size] - old.table_address
     entries[:, 1] += old.frame_address - address
     return old.table_header + entries.astype("<i4").tobytes()
-
-
-def _copy_address(output: Binary) -> int:
-    field = read_search_table(output)[0] + 4
-    return field + int.from_bytes(output.read(field, 4), "little", signed=True)
 
 
 def move_records(frame: EhFrame, address: int) -> bytearray:
@@ -87,11 +76,10 @@ def find_restorable(binary: Binary, frame: EhFrame) -> list[int]:
     base, table = read_search_table(binary)
     starts, places = np.frombuffer(table, "<i4").reshape(-1, 2).astype(np.int64).T + base
     area = next((area for area in binary.areas if area.address == base), None)
+    content = binary.content(area)[TABLE_HEADER_SIZE:] if area else b""
     is_plain = (
-        area is not None
-        and len(table) > 0
-        and binary.content(area)[TABLE_HEADER_SIZE:]
-        == table.ljust(area.size - TABLE_HEADER_SIZE, b"\0")
+        len(table) > 0
+        and content == table.ljust(len(content), b"\0")
         and (np.diff(starts) >= 0).all()
         and ((places >= frame.address) & (places < frame.address + len(frame.data))).all()
     )

@@ -30,9 +30,8 @@ def read_probes(binary: Binary) -> list[Probe]:
     """A tracer corrects each address by how far `.stapsdt.base` has moved, and so do we."""
     anchor, probes = binary.section(".stapsdt.base"), []
     for note in binary.notes:
-        if (note.owner, note.type) == (OWNER, c.NT_STAPSDT) and len(
-            note.description
-        ) >= PLACES.size:
+        is_probe = (note.owner, note.type) == (OWNER, c.NT_STAPSDT)
+        if is_probe and len(note.description) >= PLACES.size:
             site, base = PLACES.unpack_from(note.description)
             address = site + (anchor.address - base if anchor else 0)
             if 0 <= address < MAX_ADDRESS:

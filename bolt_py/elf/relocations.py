@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bolt_py.arrays import Ints, find_range, ints, joined, windows
+from bolt_py.arrays import Ints, ints, joined, windows
 from bolt_py.elf import constants as c
-from bolt_py.elf.binary import Binary
+from bolt_py.elf.binary import Binary, within
 from bolt_py.elf.compact_relocations import read_crel
 from bolt_py.elf.headers import Section
 from bolt_py.elf.reader import Reader
@@ -159,16 +159,11 @@ def _check_against_bytes(
     found = np.where(relative, stored + places, stored)
     agrees = (found - values) & 0xFFFFFFFF == 0
 
-    def within(addresses: Ints, areas: list[Section]) -> NDArray[np.bool_]:
-        starts, ends = ints([a.address for a in areas]), ints([a.end for a in areas])
-        return find_range(starts, ends, addresses) >= 0
-
     stubs = [area for area in binary.code_areas if "plt" in area.name]
-    judged = (relative | absolute) & within(symbols.values[index], binary.code_areas)
+    judged = (relative | absolute) & within(binary.code_areas, symbols.values[index])
     judged &= (symbols.entries["section"][index] != 0) & (symbols.types[index] != c.STT_GNU_IFUNC)
-    judged &= ~within(found + 4 * relative, stubs) & (
-        subject.is_code or not binary.is_position_independent
-    )
+    judged &= ~within(stubs, found + 4 * relative)
+    judged &= subject.is_code or not binary.is_position_independent
     bad = ~inside | (judged & ~agrees)
     touched = joined([places[bad], (values + 4 * relative)[bad & ~inside & known]])
     return places[inside & absolute & agrees], touched

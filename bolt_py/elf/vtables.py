@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from bolt_py.arrays import Ints, distinct, find, find_range, ints, joined, windows
+from bolt_py.arrays import Ints, distinct, find, ints, joined, windows
 from bolt_py.elf import constants as c
-from bolt_py.elf.binary import Binary
+from bolt_py.elf.binary import Binary, within
 from bolt_py.elf.relocations import DynamicRelocations
 from bolt_py.elf.symbols import SymbolTable
 
@@ -26,10 +26,8 @@ def find_vtables(
 
 
 def _with_prefix(symbols: SymbolTable, prefix: bytes) -> Ints:
-    text, names = (
-        np.frombuffer(symbols.strings + bytes(len(prefix)), np.uint8),
-        symbols.entries["name"],
-    )
+    text = np.frombuffer(symbols.strings + bytes(len(prefix)), np.uint8)
+    names = symbols.entries["name"]
     rows = np.flatnonzero(names < len(symbols.strings))
     for position, letter in enumerate(prefix):
         rows = rows[text[names[rows] + position] == letter]
@@ -45,11 +43,9 @@ def _find_by_type_information(
     heads = rows.places[is_own & (find(types, rows.addends) >= 0)]
     tops = windows(binary.data, "<i8")[binary.offsets_of(heads - 8, 8)]
     heads = heads[(tops <= 0) & (tops > -MAX_TOP) & (find(rows.places, heads - 8) < 0)]
-    code = ints([a.address for a in binary.code_areas]), ints([a.end for a in binary.code_areas])
     functions = np.flatnonzero(exports.types == c.STT_FUNC)
-    is_code = np.where(
-        is_own, find_range(*code, rows.addends) >= 0, np.isin(rows.symbols, functions)
-    )
+    is_own_code = within(binary.code_areas, rows.addends)
+    is_code = np.where(is_own, is_own_code, np.isin(rows.symbols, functions))
     slots = distinct(rows.places[is_code])
     run_ends = joined([slots[np.diff(slots, append=0) != 8] + 8, ints([1 << 62])])
     firsts = heads[find(slots, heads + 8) >= 0] + 8

@@ -3,7 +3,7 @@
 import hashlib
 import struct
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bolt_py.elf import constants as c
 from bolt_py.elf.binary import NOTE_HEADER, Binary
@@ -97,9 +97,9 @@ class Writer:
         self.replace_section(index, content, **changes)
         return index
 
-    def replace_section(self, index: int, content: bytes, **changes: int) -> None:
+    def replace_section(self, index: int, content: bytes, **changes: Any) -> None:
         self._contents[index] = content
-        self.sections[index] = replace(self.sections[index], size=len(content), **changes)  # type: ignore[arg-type]
+        self.sections[index] = replace(self.sections[index], size=len(content), **changes)
 
     def remove_section(self, index: int) -> None:
         """Its header stays, inactive, because loaded symbols name sections by index."""
@@ -157,10 +157,8 @@ class Writer:
                 f"{binary.path}: the data appended to it leaves no room for more program headers"
             )
         if front:
-            address, sizes = (
-                first.address - front,
-                (first.file_size + front, first.memory_size + front),
-            )
+            address = first.address - front
+            sizes = first.file_size + front, first.memory_size + front
             layout.loads[0] = Segment(c.PT_LOAD, first.flags, 0, address, address, *sizes, front)
         return layout
 

@@ -83,9 +83,14 @@ def build_instrumented(
 
     spaces = {Space.RUNTIME: start, Space.COUNTERS: writable.address + runtime.STATE_SIZE}
     code = link(program, placement, ints([]), spaces)
-    first, _, second, third, *_ = (section.address - start for section in output.read_only.sections)
+    offsets = {section.name: section.address - start for section in output.read_only.sections}
     places = runtime.Places(
-        placement.end - start, first, second, third, len(locks), writable.address - start
+        code_size=placement.end - start,
+        description=offsets[".bolt.description"],
+        strings=offsets[".bolt.strings"],
+        locks=offsets[".bolt.locks"],
+        lock_count=len(locks),
+        state=writable.address - start,
     )
     final = runtime.runtime_fragment(runtime.assemble_runtime(options, strings, shape, places))
     assert final.locks == placement.fragments[0].locks

@@ -53,7 +53,7 @@ def place_counters(program: Program, function: Function) -> Counting:
         if one == other:
             edge.counter = counting.new_counters()
         else:
-            leader[one if one < other else other] = other if one < other else one
+            leader[min(one, other)] = max(one, other)
     for number, passage in enumerate(passages):
         if passage == ENTERED | LEFT:
             counting.block_counters[number] = counting.new_counters()

@@ -21,14 +21,14 @@ from bolt_py.origin.new_code import JUMP_SIZE, NewCode
 FUNCTION_ALIGNMENT = 16
 LONGEST_NOP = 10  # Longer ones repeat its first prefix.
 MAX_BYPASSED = 4
-Way = tuple[int, int, int | None]  # A branch's condition, its target, and where it goes otherwise.
+Branch = tuple[int, int, int | None]  # Its condition, its target, and where it goes otherwise.
 
 
 def rebuild_covered_code(code: NewCode, image: Binary) -> Iterator[tuple[int, bytes]]:
     """Each jump's address and the bytes that were there. `image` has no other patches."""
     rebuilder = _Rebuilder(code, image)
-    doors, sites = (column.tolist() for column in code.entry_jumps)
-    heads = [(door, code.output.read(door, min(32, code.end - door))) for door in doors]
+    targets, sites = (column.tolist() for column in code.entry_jumps)
+    heads = [(at, code.output.read(at, min(32, code.end - at))) for at in targets]
     if any(head for _, head in heads):
         listing, firsts, _ = x86.decode(heads)
         for site, first, last in zip(sites, firsts, firsts[1:]):
@@ -72,8 +72,8 @@ class _Rebuilder:
             return self._best_branch(origin, [(ALWAYS, self._old(target), None)])
         if kind == maps.BRANCH:
             condition, taken, other = int(copy.opcode[0]), self._old(target), self._onward(copy)
-            ways: list[Way] = [(condition, taken, other), (invert(condition), other, taken)]
-            return self._best_branch(origin, ways)
+            branches: list[Branch] = [(condition, taken, other), (invert(condition), other, taken)]
+            return self._best_branch(origin, branches)
         old = bytearray(self._code.output.read(address, size))
         if at := int(copy.field[0]):
             old[at : at + 4] = _word(self._old(target) - origin - size)
@@ -88,10 +88,10 @@ class _Rebuilder:
             end = decode_at(code.output, end).target
         return int(code.old_addresses(end)[0])
 
-    def _best_branch(self, address: int, ways: list[Way]) -> tuple[bytes, int | None]:
-        best, best_score = (TRAP, ways[0][2]), -1
+    def _best_branch(self, address: int, branches: list[Branch]) -> tuple[bytes, int | None]:
+        best, best_score = (TRAP, branches[0][2]), -1
         for width in (1, 4):
-            for condition, target, onward in ways:
+            for condition, target, onward in branches:
                 opcode = branch_opcode(condition, width > 1)
                 end = address + len(opcode) + width
                 form = self._overlaid(address, opcode + _word(target - end)[:width])

@@ -63,8 +63,8 @@ class NewCode:
 
         A function that began with a jump may have lost it, and its copy then begins elsewhere.
         """
-        doors, sites = self.entry_jumps
-        index = find(doors, addresses)
+        targets, sites = self.entry_jumps
+        index = find(targets, addresses)
         return np.where(index >= 0, np.append(sites, 0)[index], self.old_addresses(addresses))
 
     def old_return_addresses(self, addresses: Ints, original: Binary) -> Ints:
@@ -94,9 +94,9 @@ class NewCode:
         sites = patches[patches[:, 0] == maps.ENTRY, 1]
         offsets = self.output.offsets_of(sites, JUMP_SIZE)
         sites, offsets = sites[offsets >= 0], offsets[offsets >= 0]
-        doors = sites + JUMP_SIZE + windows(self.output.data, "<i4")[offsets + 1]
-        order = np.argsort(doors)
-        return doors[order], sites[order]
+        targets = sites + JUMP_SIZE + windows(self.output.data, "<i4")[offsets + 1]
+        order = np.argsort(targets)
+        return targets[order], sites[order]
 
     @cached_property
     def _after_padding(self) -> Ints:

@@ -10,10 +10,10 @@ import numpy as np
 
 from bolt_py.arch.x86 import decode as x86
 from bolt_py.arrays import Ints, distinct, find_range, windows
+from bolt_py.elf.binary import within
 from bolt_py.ir.function import Function
 from bolt_py.ir.reasons import Doubt
 from bolt_py.lift.cfg import lift_functions
-from bolt_py.lift.data_pointers import within
 from bolt_py.lift.program import Program
 from bolt_py.lift.regions import FILLER
 from bolt_py.profile.addresses import AddressProfile

@@ -21,6 +21,11 @@ def percent(share: float) -> str:
     return "under 0.1%" if share < 0.001 else "over 99.9%" if share > 0.999 else f"{share:.1%}"
 
 
+def change(before: int, after: int) -> str:
+    """As a percentage with its sign; empty if there was nothing before."""
+    return f"{after / before - 1:+.1%}" if before else ""
+
+
 def describe_coverage(result: OptimizeResult) -> str:
     """A share of the profile would mislead if the profile lacks much."""
     if max(result.uncounted_share, result.uncounted_time or 0) < MUCH_UNCOUNTED:

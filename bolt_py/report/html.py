@@ -10,7 +10,7 @@ from bolt_py.arrays import Ints, align_up
 from bolt_py.elf.demangle import demangle
 from bolt_py.ir.body import CACHE_LINE
 from bolt_py.ir.reasons import Reason
-from bolt_py.report.advice import describe_coverage, describe_uncounted
+from bolt_py.report.advice import change, describe_coverage, describe_uncounted
 from bolt_py.report.statistics import Heat, heat_by_unit
 from bolt_py.results import FunctionResult, OptimizeResult
 
@@ -39,10 +39,10 @@ REMEDIES = {
 
 def render_report(name: str, result: OptimizeResult, heat: Heat) -> bytes:
     maps, legend = _heat_maps(heat)
-    growth = result.output_size / result.input_size - 1
+    growth = change(result.input_size, result.output_size)
     summary = (
         f"{result.functions_moved:,} functions ({result.bytes_moved:,} bytes) moved, covering "
-        f"{describe_coverage(result)}. File size {growth:+.1%}. "
+        f"{describe_coverage(result)}. File size {growth}. "
         f"{result.checked.instructions:,} instructions verified."
     )
     if result.estimated:
@@ -78,9 +78,9 @@ def _template(name: str) -> Template:
 
 
 def _card(title: str, before: int, after: int) -> str:
-    change = f"{after / before - 1:+.1%}".replace("-", "&minus;") if before else "none"
+    figure = change(before, after).replace("-", "&minus;") or "none"
     trend = "better" if after < before else "worse" if after > before else "same"
-    return f'<div class="card {trend}">{title}<b>{change}</b>{before:,} &rarr; {after:,}</div>'
+    return f'<div class="card {trend}">{title}<b>{figure}</b>{before:,} &rarr; {after:,}</div>'
 
 
 def _heat_maps(heat: Heat) -> tuple[str, str]:

@@ -53,12 +53,11 @@ def _file_row(file: FileResult) -> str:
     share = "" if file.share is None else advice.percent(file.share)
     if not (result := file.result):
         return _row([file.name, share, "", "", f"Copied: {file.reason}"])
-    branches = f"{result.after.taken / result.before.taken - 1:+.1%}" if result.before.taken else ""
+    branches = advice.change(result.before.taken, result.after.taken)
+    growth = advice.change(result.input_size, result.output_size)
     what = f"{result.functions_moved:,} functions moved, {advice.describe_coverage(result)}"
     what = "; ".join(filter(None, [what, advice.describe_uncounted(result)]))
-    return _row(
-        [file.name, share, branches, f"{result.output_size / result.input_size - 1:+.1%}", what]
-    )
+    return _row([file.name, share, branches, growth, what])
 
 
 def _rivals(time: TimeResult | None) -> list[str]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 
@@ -63,10 +64,10 @@ def sum_branches(tallies: Iterable[Counter[str]]) -> BranchStatistics:
     return BranchStatistics(**{field.name: total[field.name] for field in fields(BranchStatistics)})
 
 
-def describe_function(program: Program, index: int, **details: object) -> FunctionResult:
+def describe_function(program: Program, index: int, **details: Any) -> FunctionResult:
     region = program.regions.all[index]
     size = program.size_of(index)
-    return FunctionResult(name=region.name, address=region.start, size=size, **details)  # type: ignore[arg-type]
+    return FunctionResult(name=region.name, address=region.start, size=size, **details)
 
 
 def list_functions(

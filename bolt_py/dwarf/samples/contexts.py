@@ -141,11 +141,9 @@ def _add_lines(profiles: ContextProfiles, code: LineMap, rows: Ints) -> None:
     np.maximum.at(hottest, inverse, rows[:, 2])
     instances = [profiles.instances[instance] for instance in numbers]
     for pair, total, count in zip(pairs.tolist(), totals.tolist(), hottest.tolist()):
-        samples, (places, copies) = (
-            instances[pair // len(code.lines)],
-            code.lines[pair % len(code.lines)],
-        )
-        location = places[-1][1]
+        instance, line = divmod(pair, len(code.lines))
+        places, copies = code.lines[line]
+        samples, location = instances[instance], places[-1][1]
         samples.total += total
         samples.lines[location] = max(samples.lines[location], count * copies)
 

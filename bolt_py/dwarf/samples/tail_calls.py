@@ -45,13 +45,13 @@ class TailCalls:
         while function != goal:
             left.add(function)
             rest = nx.restricted_view(graph, left, [])
-            ways = [
+            edges = [
                 (callee, jump)
                 for _, callee, jump in graph.out_edges(function, keys=True)
                 if callee not in left and nx.has_path(rest, callee, goal)
             ]
-            if len(ways) != 1:
+            if len(edges) != 1:
                 return ()
-            function = ways[0][0]
-            jumps.append(ways[0][1])
+            function, jump = edges[0]
+            jumps.append(jump)
         return tuple(jumps)

@@ -82,8 +82,12 @@ def pack_description(
     body = b"".join([*map(pack_chunk, first), *graphs])
     shape = Shape(HEADER.size + len(body), counters, slots)
     rest = code_digest(binary), binary.loads[0].address, *shape, len(graphs)
-    identity = hashlib.sha256(HEADER.pack(b"", 0, b"", *rest) + body).digest()[:16]
+    identity = _identity_of(HEADER.pack(b"", 0, b"", *rest) + body)
     return HEADER.pack(COUNTERS_MAGIC, VERSION, identity, *rest) + body, shape
+
+
+def _identity_of(description: bytes) -> bytes:
+    return hashlib.sha256(bytes(IDENTITY_SIZE) + description[IDENTITY_SIZE:]).digest()[:16]
 
 
 @dataclass
@@ -214,10 +218,7 @@ def take_reading(path: Path) -> Reading:
         if size < shape.first_bank + shape.bank_size:
             raise cut_short
         description = head + file.read(shape.description_size - HEADER.size)
-        if (
-            hashlib.sha256(bytes(IDENTITY_SIZE) + description[IDENTITY_SIZE:]).digest()[:16]
-            != identity
-        ):
+        if _identity_of(description) != identity:
             raise BadInputError(f"{path}: the counter file's description is damaged")
         ever, baseline = _sum_banks(path, file, shape, has_marks=version > 1)
     chunks, counts = Reader.over(str(path), description), ever.less(baseline)

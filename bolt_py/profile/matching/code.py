@@ -78,10 +78,8 @@ class Build:
     @cached_property
     def slots(self) -> tuple[Ints, Ints, Ints]:
         """For each word that the loader fills: its place, its value, and a hash of its import."""
-        rows, symbols = (
-            read_dynamic_relocations(self.binary),
-            read_symbols(self.binary, c.SHT_DYNSYM),
-        )
+        rows = read_dynamic_relocations(self.binary)
+        symbols = read_symbols(self.binary, c.SHT_DYNSYM)
         index = np.where(rows.symbols < len(symbols.entries), rows.symbols, NONE)
         names = np.zeros(len(symbols.entries), np.int64)
         for symbol in np.flatnonzero(symbols.entries["section"] == 0)[1:].tolist():

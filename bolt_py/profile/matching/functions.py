@@ -44,9 +44,8 @@ PAIRS_AT_ONCE = 1 << 14
 
 class Sketches(NamedTuple):
     region: Ints
-    vector: NDArray[
-        np.int8
-    ]  # Each feature adds 1 or -1 somewhere, so like code gives like vectors.
+    # Each feature adds 1 or -1 somewhere, so like code gives like vectors.
+    vector: NDArray[np.int8]
 
 
 class Outline(NamedTuple):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bolt_py.arrays import Ints, distinct, find_range, ints, windows
+from bolt_py.arrays import Bytes, Ints, distinct, find_range, ints, windows
 from bolt_py.lift.survey import Survey
 from bolt_py.profile.matching.code import Build, References
 from bolt_py.profile.matching.tables import NONE, look_up, mix
@@ -16,14 +16,9 @@ class Identical:
         self._old, self._new = old, new
         olds = olds[partners[olds] >= 0]
         olds = olds[ints(old.size_of(olds)) == ints(new.size_of(partners[olds]))]
-        news, sizes = partners[olds], old.size_of(olds)
-        one, other = (
-            np.frombuffer(
-                b"".join(map(b.binary.read, b.regions.starts[r].tolist(), sizes)), np.uint8
-            )
-            for b, r in ((old, olds), (new, news))
-        )
-        differing, ends = np.flatnonzero(one != other), np.cumsum(ints(sizes))
+        news = partners[olds]
+        differing = np.flatnonzero(_joined_code(old, olds) != _joined_code(new, news))
+        ends = np.cumsum(ints(old.size_of(olds)))
         owner = np.searchsorted(ends, differing, side="right")
         fields = distinct(survey.relative.field, survey.absolute.field)
         in_field = find_range(
@@ -68,6 +63,11 @@ class Identical:
             References(self._sites[rows], self._owners[rows], olds[rows], 0 * rows, contexts),
             References(self._new_sites[rows], self._partners[rows], news, 0 * rows, contexts),
         )
+
+
+def _joined_code(build: Build, regions: Ints) -> Bytes:
+    parts = map(build.binary.read, build.regions.starts[regions].tolist(), build.size_of(regions))
+    return np.frombuffer(b"".join(parts), np.uint8)
 
 
 def _resolve(build: Build, addresses: Ints) -> Ints:

@@ -33,9 +33,8 @@ class CodeSpace:
 
     def __init__(self, target: Target) -> None:
         sizes = [size for _, _, size in target.segments]
-        if sum(sizes) > MAX_CODE_SIZE or any(
-            address + size >= USER_SPACE_END for _, address, size in target.segments
-        ):
+        end = max((address + size for _, address, size in target.segments), default=0)
+        if sum(sizes) > MAX_CODE_SIZE or end >= USER_SPACE_END:
             raise BadInputError(f"{target.name}: an executable segment is out of range")
         self.size = sum(sizes) + 1
         self.bits = sum(sizes).bit_length()

@@ -13,7 +13,7 @@ from commands import call, entries
 from toolchain import ROOT, build, run, symbols, tool
 
 import bolt_py
-from bolt_py.application import speedup, train_package
+from bolt_py.application import speedup, train_package, usage
 
 pytestmark = pytest.mark.usefixtures("workplace")
 ARGUMENTS = ["3000000", "1000000"]
@@ -255,3 +255,16 @@ def test_a_renamed_file_is_not_confused_with_an_unprofiled_one(tree):
     call("bolt", new, "-data=saved", "-profiled-binary=install", "-o=new.bolt")
     assert changed(new, "new.bolt") == {"lib/libwork.so.1.1", "lib/libplugin.so"}
     assert "a ZIP file; if it is a tree's" in call("merge-fdata", "saved", status=1).stderr
+
+
+def test_a_damaged_profile_is_named(tree):
+    with zipfile.ZipFile("saved", "w") as saved:
+        saved.writestr("lib/libplugin.so.fdata", "\njunk\n")
+    said = call("bolt", tree, "-data=saved", "-o=fast", status=1)
+    assert "saved/lib/libplugin.so.fdata:2: expected" in said.stderr
+
+
+def test_too_few_samples_give_no_shares(tree, monkeypatch):
+    monkeypatch.setattr(usage, "MIN_SAMPLES", 10**6)
+    result = bolt_py.optimize_application(tree, "fast", command=["{}/bin/app", "9", "9"])
+    assert {file.share for file in result.files} == {None}

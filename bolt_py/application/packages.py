@@ -133,7 +133,7 @@ def _optimize_file(
     output = place / "output" / file.name
 
     def plain(text: str) -> str:
-        shown = {file: name, output: name, candidate.profile: "the profile"}
+        shown = {file: name, output: name, candidate.profile: candidate.profile_label}
         for path, replacement in (shown | {candidate.profiled_binary: f"the old {name}"}).items():
             text = text.replace(str(path), replacement) if path else text
         return text.removeprefix(f"{name}: ")

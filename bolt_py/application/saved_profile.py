@@ -48,7 +48,10 @@ def load_profiles(path: Path, package: Package, old: Package | None, scratch: Pa
     for name, profile in sorted(profiles.items()):
         if new_name := counterparts.get(name):
             earlier = old.files[name] if old else None
-            candidates[new_name] = Candidate(new_name, profile=profile, profiled_binary=earlier)
+            label = str(path) if profile == path.absolute() else f"{path}/{name}{SUFFIX}"
+            candidates[new_name] = Candidate(
+                new_name, profile=profile, profile_label=label, profiled_binary=earlier
+            )
         else:
             unused.append(name)
     where = f"both {old.path} and {package.path}" if old else package.path

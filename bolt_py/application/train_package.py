@@ -42,6 +42,7 @@ class Candidate:
     name: str
     share: float | None = None
     profile: Path | None = None
+    profile_label: str = "the profile"  # What messages call it.
     profiled_binary: Path | None = None
     reason: str = ""
     error: BoltError | None = None

@@ -11,6 +11,7 @@ from bolt_py.application.keeper import Ending
 from bolt_py.application.launch import Launch
 from bolt_py.application.poller import Poller
 from bolt_py.application.sampler import Mapped, Sampler
+from bolt_py.report.advice import MIN_SAMPLES
 from bolt_py.results import FileTime, TimeResult
 
 NOTED_LOSS = 0.01
@@ -32,7 +33,7 @@ class Usage:
         return sum((self.samples.get(str(path), Counter()) for path in paths), Counter())
 
     def share_of(self, paths: Iterable[Path]) -> float | None:
-        if not self.sample_count:
+        if self.sample_count < MIN_SAMPLES:
             return None
         return sum(self.shares.get(str(path), 0.0) for path in paths)
 

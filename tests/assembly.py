@@ -28,6 +28,9 @@ MACROS = r"""
     91: .byte 0xff, 0xff, 1; .uleb128 93f - 92f; 92: .uleb128 \fields; 93:
     .popsection
 .endm
+.macro no_action
+    .pushsection .gcc_except_table, "a"; .byte 0, 0; .popsection
+.endm
 .section .note.GNU-stack, "", @progbits
 .text
 .globl main, personality, other_personality

@@ -13,6 +13,7 @@ import pytest
 from commands import call
 from mutants import Mutant, roomy_maps
 from toolchain import PROGRAMS, Optimized, build, instrument, optimize, run, symbols, train
+from trial import HAZARDS
 
 from bolt_py import pipeline
 from bolt_py.arch.x86.operands import RAX
@@ -124,6 +125,22 @@ def test_a_label_that_is_compared_keeps_its_value(refused, monkeypatch):
 def test_a_function_whose_place_matters_is_not_moved(refused, monkeypatch, name, problem, rewrite):
     monkeypatch.setattr(moves, "RULES", ())
     refused(f"{name}: .*{problem}", name, rewrite=rewrite)
+
+
+@pytest.mark.parametrize(
+    ("case", "problem"),
+    [
+        ("fault_pc_kept", "fetch: .* measures from a moved function"),
+        ("return_unlisted_callee", "by_bare: .* its callee uses the return address"),
+        ("return_unlisted_callee", "by_inner: .* its callee uses the return address"),
+        ("return_unlisted_callee", "by_running_on: .* its callee uses the return address"),
+    ],
+)
+def test_the_function_at_stake_in_a_hazard_is_not_moved(case, problem, tmp_path, monkeypatch):
+    program = build(HAZARDS / f"{case}.c", tmp_path / "app")
+    monkeypatch.setattr(moves, "RULES", ())
+    with pytest.raises(VerificationError, match=problem):
+        instrument(program, only_functions=[problem.partition(":")[0]])
 
 
 def test_a_plain_pointer_is_not_redirected(sound, refused, monkeypatch):

@@ -67,7 +67,7 @@ TRAITS = {
     "peeks_by_frame": ("push %rbp; mov %rsp, %rbp; mov 8(%rbp), %rax; leave; ret", SEES | BALANCED),
     "walks": (
         "push %rbp; mov %rsp, %rbp; mov (%rbp), %rax; leave; ret",
-        Trait.WALKS_FRAMES | BALANCED,
+        Trait.WALKS_FRAMES | Trait.HAS_PATHS | BALANCED,
     ),
     "skips": ("addq $4, (%rsp); ret", SEES | CHANGES | BALANCED),
     "jumps_by_return": ("push %rdi; ret", 0),

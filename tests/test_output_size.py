@@ -14,10 +14,10 @@ from bolt_py.elf.binary import read_binary
 from bolt_py.elf.eh_frame import parse_eh_frame
 from bolt_py.elf.old_unwind import move_records, read_old_unwind, restore_search_table
 from bolt_py.elf.stripping import stripped_size
-from bolt_py.emit.data_uses import DataUses
 from bolt_py.emit.file_plan import fixed_growth
 from bolt_py.errors import VerificationError
 from bolt_py.lift.program import read_program
+from bolt_py.safety.data_uses import DataUses
 from bolt_py.workers import Workers
 
 # 1,200 exported functions that never run make the tables large.

@@ -61,6 +61,27 @@ MOVES = {
     ),
     "records_result": ("call peeks; mov %rax, (%rbx); xor %eax, %eax; ret", None),
     "compares_result": ("call peeks; cmp %rax, %rbx; sete %al; ret", Reason.RETURN_ADDRESS_USED),
+    "calls_bare_skipper": ("call .Lskipper; ret", Reason.RETURN_ADDRESS_USED),
+    "has_second_entry": ("push %rax; ud2; .Lskipper: addq $2, (%rsp); ret", None),
+    "skips_by_copy": ("push %rbx; mov %rsp, %rbx; incq 8(%rbx); pop %rbx; ret", None),
+    "calls_copy_skipper": ("call skips_by_copy; ret", Reason.RETURN_ADDRESS_USED),
+    "reaches_up": ("incq 16(%rsp); ret", None),
+    "passes_argument": ("push %rax; push %rax; call reaches_up; pop %rax; pop %rax; ret", None),
+    "calls_passer": ("call passes_argument; ret", None),
+    "is_reached": ("push %rax; call reaches_up; pop %rax; ret", None),
+    "calls_reached": ("call is_reached; ret", Reason.RETURN_ADDRESS_USED),
+    "is_subtracted": (LONG, Reason.ORDERED),
+    "is_equated": (LONG, None),
+    "lower_bound": (LONG, Reason.ORDERED),
+    "is_enclosed": (LONG, Reason.ORDERED),
+    "upper_bound": (LONG, Reason.ORDERED),
+    "subtracts": ("lea is_subtracted(%rip), %rax; sub %rax, %rdi; ret", None),
+    "equates": ("lea is_equated(%rip), %rax; cmp %rax, %rdi; sete %al; ret", None),
+    "orders": (
+        "lea lower_bound(%rip), %rax; cmp %rax, %rdi; jb 1f;"
+        "lea upper_bound(%rip), %rax; cmp %rax, %rdi; setb %al; 1: ret",
+        None,
+    ),
     "calls_pointer": ("call *%rdi; ret", None),
     "cleans_up": ("0: call main; 1: ret; 2: ud2; lsda 0, 1b-0b, 2b-0b, 0", None),
     "has_own_format": (
@@ -68,8 +89,13 @@ MOVES = {
         ".pushsection .rodata; 1: .byte 0xff, 0xff, 1, 0, 5, 0, 0, 0; .popsection",
         Reason.PRIVATE_LSDA,
     ),
+    "has_no_lsda": (".cfi_personality 0x1b, other_personality; ret", Reason.PRIVATE_LSDA),
+    "has_tags": (
+        "0: call main; 1: ret; 2: ud2; lsda 0, 1b-0b, 2b-0b, 1; no_action",
+        Reason.PRIVATE_LSDA,
+    ),
     "measured": (LONG, Reason.MEASURED),
-    "marker": (LONG, None),
+    "marker": (LONG, Reason.ORDERED),
     "measures": ("lea marker(%rip), %rax; lea measured(%rip), %rdx; sub %rdx, %rax; ret", None),
     "relocated": ("movabs $main, %rax; ret", Reason.LOADER_WRITES),
     "takes_blob": ("lea blob(%rip), %rax; ret", None),
@@ -214,6 +240,20 @@ def test_a_pointer_to_a_skipping_callee_pins_indirect_calls(tmp_path):
     functions |= {"calls_pointer": "call *%rdi; ret", "calls_main": "call main; ret"}
     app = Assembled(tmp_path, functions, *PIE)
     assert [reason(app, name) for name in functions] == [None, Reason.RETURN_ADDRESS_USED, None]
+
+
+def test_an_ordered_function_moves_if_no_program_counter_is_seen(tmp_path):
+    functions = {"ordered": LONG, "orders": "lea ordered(%rip), %rax; sub %rax, %rdi; ret"}
+    assert reason(Assembled(tmp_path, functions, *PIE), "ordered") is None
+
+
+def test_nothing_moves_if_a_handler_orders_a_program_counter_against_etext(tmp_path):
+    functions = {
+        "installs": "lea handler(%rip), %rax; mov %rax, (%rsi); call sigaction@PLT; ret",
+        "handler": "lea etext(%rip), %rax; cmp 0xa8(%rdx), %rax; seta %al; ret",
+        "ordinary": LONG,
+    }
+    assert reason(Assembled(tmp_path, functions, *PIE), "ordinary") == Reason.ORDERED
 
 
 @pytest.mark.parametrize("link", [PIE, FIXED])

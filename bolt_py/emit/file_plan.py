@@ -11,8 +11,8 @@ from bolt_py.elf.holes import cut_loads, find_holes, is_cut
 from bolt_py.elf.interpreters import stored_bss
 from bolt_py.elf.old_unwind import find_restorable
 from bolt_py.elf.symbols import SYMBOL
-from bolt_py.emit.data_uses import find_data_uses
 from bolt_py.lift.program import Program
+from bolt_py.safety.data_uses import find_data_uses
 
 BYTES_PER_NAME = SYMBOL.itemsize + 4  # For each stretch of an exported function.
 SECTION_BYTES = 1024  # The headers and names of the new sections, and the small ones themselves.

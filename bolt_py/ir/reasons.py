@@ -36,6 +36,7 @@ class Reason(Enum):
     LABEL_EXPORTED = "an address inside it is exported"
     TABLE_ESCAPES = "its table of labels is used for more than jumps"
     SEEN_BY_HANDLER = "a signal handler that reads the program counter takes its address"
+    ORDERED = "the program may compare a program counter with its address"
     PRIVATE_LSDA = "its personality routine may have a table format of its own"
     # It was not chosen.
     SKIPPED = "-skip-funcs names it"

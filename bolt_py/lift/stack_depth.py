@@ -10,13 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from bolt_py.arch.x86 import decode as x86
-from bolt_py.arch.x86.stack import WORD, StackUse, find_stack_use
+from bolt_py.arch.x86.stack import NO_OFFSET, WORD, StackUse, find_stack_use, read_bases
 from bolt_py.arrays import Bools, Ints
 from bolt_py.elf.binary import Binary
 
 UNKNOWN = 1 << 36  # A depth above half of this is not known.
 MAX_DOUBLINGS = 20
-PUSH_FRAME, MEASURES = 0x55, (0x29, 0x2B, 0x39, 0x3B)  # Opcodes; the latter of sub and cmp.
+PUSH_FRAME = 0x55
+MEASURES = (0x29, 0x2B, 0x39, 0x3B)  # The opcodes of sub and cmp.
+LOOK_AHEAD = 12  # Instructions from a copy of %rsp to a use of that.
 SPAN = 1 << 40  # More than any depth.
 
 
@@ -27,8 +29,10 @@ class StackFacts(NamedTuple):
     changes_return: Bools  # It stores something there.
     walks_frames: Bools  # It reads its caller's frame pointer.
     is_balanced: Bools  # All ways to an instruction agree on the depth, which is 0 at each return.
+    uses_copy: Bools  # It may reach its return address from a copy of %rsp.
+    reaches: Ints  # The highest word that it reads or writes, counted from its return address.
     touches: Bools  # For each instruction: it is what sees the return address.
-    at_top: Bools  # For each instruction: nothing lies above the return address.
+    depths: Ints  # For each instruction.
 
 
 def follow_stack(
@@ -36,23 +40,21 @@ def follow_stack(
 ) -> StackFacts:
     """`owner` numbers each instruction's function; `aims` has the row that it jumps to, or -1."""
     use = find_stack_use(binary.data, binary.offsets_of(code.address), code)
-    count, depth = len(first_depths), _find_depths(code, use, owner, aims, first_depths)
+    depth = _find_depths(code, use, owner, aims, first_depths)
+    count = len(first_depths)
 
     def anywhere(marks: Bools) -> Bools:
         return np.bincount(owner[marks], minlength=count) > 0
 
     has_frame = anywhere(use.sets_frame & (depth == WORD)) | (first_depths < 0)
     sees = (use.stack_offset >= depth) & (use.stack_offset < depth + WORD) & (depth >= 0)
-    is_realigned = (
-        use.sets_frame & (depth > UNKNOWN // 2) & anywhere(code.opcode == PUSH_FRAME)[owner]
-    )
-    is_framed = (has_frame | anywhere(is_realigned))[owner]
+    is_realigned = anywhere(use.sets_frame & (depth > UNKNOWN // 2))
+    is_framed = (has_frame | (is_realigned & anywhere(code.opcode == PUSH_FRAME)))[owner]
     sees |= is_framed & (use.frame_offset >= WORD) & (use.frame_offset < 2 * WORD)
     copies = np.flatnonzero(use.copies_frame & is_framed)
     following = code.opcode.take(copies[:, None] + np.arange(1, 4), mode="clip")
-    sees[copies[~np.isin(following, MEASURES).any(axis=1)]] = (
-        True  # Not a check of the stack's size.
-    )
+    checks_stack_size = np.isin(following, MEASURES).any(axis=1)
+    sees[copies[~checks_stack_size]] = True
     jumps_back = anywhere(sees & (use.growth < 0)) & anywhere(code.kind == x86.INDIRECT_JMP)
     level = np.minimum(depth, UNKNOWN // 2)
     odd = ((code.kind == x86.RET) & (depth != 0)) | ((aims >= 0) & (level != level[aims]))
@@ -65,9 +67,35 @@ def follow_stack(
         anywhere(sees & use.stores) | jumps_back,
         anywhere(is_framed & (use.frame_offset == 0)),
         ~anywhere(odd),
+        anywhere(_find_used_copies(binary, code, use, depth)),
+        _find_reaches(code, use, owner, depth, has_frame),
         sees,
-        depth == 0,
+        depth,
     )
+
+
+def _find_used_copies(binary: Binary, code: x86.Instructions, use: StackUse, depth: Ints) -> Bools:
+    """The copies of %rsp that are soon a base, at the offset of the return address."""
+    copies = np.flatnonzero((use.stack_copy > 0) & ~(use.sets_frame & (depth == WORD)))
+    rows = np.minimum(copies[:, None] + np.arange(1, LOOK_AHEAD + 1), len(depth) - 1)
+    following = code[rows.ravel()]
+    bases, offsets = read_bases(binary.data, binary.offsets_of(following.address), following)
+    is_used = bases.reshape(rows.shape) == use.stack_copy[copies, None] - 1
+    is_used &= offsets.reshape(rows.shape) == depth[copies, None]
+    found = np.zeros(len(depth), bool)
+    found[copies] = is_used.any(axis=1)
+    return found
+
+
+def _find_reaches(
+    code: x86.Instructions, use: StackUse, owner: Ints, depth: Ints, has_frame: Bools
+) -> Ints:
+    from_frame = np.where(has_frame[owner], use.frame_offset - WORD, NO_OFFSET)
+    heights = np.maximum(use.stack_offset - depth, from_frame)
+    rows = np.flatnonzero((heights > 0) & (depth >= 0) & (code.opcode != x86.LEA))
+    reaches = np.zeros(len(has_frame), np.int64)
+    np.maximum.at(reaches, owner[rows], heights[rows])
+    return reaches
 
 
 def _find_depths(

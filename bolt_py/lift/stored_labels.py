@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bolt_py.arrays import Bools, Ints, distinct, find, joined
+from bolt_py.arrays import Bools, Ints, distinct, find, ints, joined, spread, windows
 from bolt_py.elf.binary import Binary
 from bolt_py.elf.headers import Section
 from bolt_py.elf.relocations import StaticRelocations
@@ -13,8 +13,11 @@ from bolt_py.elf.symbols import SymbolTable
 from bolt_py.lift.data_pointers import DataPointers, data_areas, is_special, within
 from bolt_py.lift.regions import Regions
 from bolt_py.lift.survey import Survey, Use
+from bolt_py.lift.traits import Trait
 
 NEAR = 4  # Words. The rows of a table of code sites are no wider.
+LEA_SIZE = 7
+MAX_ODD_ENTRIES = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class StoredLabels:
     listed: Links  # From words that read as an address in code, or lie in a special section.
     distances: Links  # From runs of words that read as distances into one function.
     reachable: Ints  # Where any run of distances might lead, however unlikely. Sorted.
+    loosely_taken: Links  # From bytes outside the sound functions that read as taking a label.
 
 
 def find_stored_labels(
@@ -67,7 +71,8 @@ def find_stored_labels(
     )
     pairs = [(rows.end - 1, rows.target) for rows in (relative, absolute)]
     pairs += [pointers.to_data, (0 * exported, exported)]
-    references = Links.of(*(tuple(c[within(areas, pair[1])] for c in pair) for pair in pairs))  # type: ignore[arg-type]
+    in_data = [within(areas, targets) for _, targets in pairs]
+    references = Links.of(*((pair[0][rows], pair[1][rows]) for pair, rows in zip(pairs, in_data)))
 
     words = pointers.words
     likely = (words.proven == 1) | within([area for area in areas if is_special(area)], words.place)
@@ -77,14 +82,57 @@ def find_stored_labels(
         likely[rows[is_chained(words.place[rows], objects, 8)]] = True
     words = words[likely]
     listed = [(words.place, words.target), (0 * static.narrow_targets, static.narrow_targets)]
-    reachable, distances, taken = [], list[tuple[Ints, Ints]](), distinct(starts[0])
+    taken = distinct(starts[0])
+    reachable = _read_odd_tables(binary, survey, distinct(taken, absolute.target))
+    distances: list[tuple[Ints, Ints]] = []
     for area in areas:
         found, possible = _read_distances(binary, regions, survey, area, objects, taken)
         (listed if is_special(area) else distances).extend(found)
         reachable.append(possible)
     return StoredLabels(
-        objects, references, Links.of(*listed), Links.of(*distances), distinct(*reachable)
+        objects,
+        references,
+        Links.of(*listed),
+        Links.of(*distances),
+        distinct(*reachable),
+        _find_loosely_taken(binary, regions, survey),
     )
+
+
+def _find_loosely_taken(binary: Binary, regions: Regions, survey: Survey) -> Links:
+    """Code without bounds, or with data in it, is searched for a `lea` or a `mov` at every byte."""
+    is_sound = ~survey.has(Trait.UNSOUND)[:-1]
+    areas = binary.code_areas
+    starts = np.sort(joined([regions.ends[is_sound], ints([area.address for area in areas])]))
+    ends = np.sort(joined([regions.starts[is_sound], ints([area.end for area in areas])]))
+    is_roomy = ends - starts >= LEA_SIZE - 1
+    starts, sizes = starts[is_roomy], (ends - starts)[is_roomy] - 4
+    byte, word = np.frombuffer(binary.data, np.uint8), windows(binary.data, "<i4")
+    places, at = spread(starts, sizes), spread(binary.offsets_of(starts), sizes)
+    is_lea = (byte[at - 2] & 0xFB == 0x48) & (byte[at - 1] == 0x8D) & (byte[at] & 0xC7 == 5)
+    is_mov = (byte[at] & 0xF8 == 0xB8) & (not binary.is_position_independent)
+    rows = np.flatnonzero(is_lea | is_mov)
+    targets = word[at[rows] + 1] + (places[rows] + 5) * is_lea[rows]
+    is_label = survey.is_instruction(targets)
+    return Links.of((places[rows][is_label] + 4, targets[is_label]))
+
+
+def _read_odd_tables(binary: Binary, survey: Survey, used: Ints) -> list[Ints]:
+    """Where runs of distances lead that lie among the code, or are not aligned."""
+    is_odd = within(binary.code_areas, used) & ~survey.is_instruction(used)
+    is_odd |= (used % 4 != 0) & within(data_areas(binary), used)
+    word, found = windows(binary.data, "<i4"), []
+    for step in (0, 4):  # They count from the table's start, or each from its own place.
+        origins = used[is_odd]
+        offsets = binary.offsets_of(origins, 4)
+        for _ in range(MAX_ODD_ENTRIES):
+            targets = origins + word[np.minimum(offsets, len(word) - 1)]
+            goes_on = survey.is_instruction(targets)
+            if not goes_on.any():
+                break
+            found.append(targets[goes_on])
+            origins, offsets = origins[goes_on] + step, offsets[goes_on] + 4
+    return found
 
 
 def is_chained(places: Ints, objects: Ints, size: int) -> Bools:
@@ -117,19 +165,22 @@ def _read_distances(
         possible = joined([possible, taken[np.searchsorted(taken, places, "right") - 1] + values])
     owners = np.where(is_in_run, regions.locate(bases + values), -1)
     is_alike = (owners[1:] == owners[:-1]) & (owners[1:] >= 0) & (bases[1:] == bases[:-1])
-    rows = np.flatnonzero(
-        np.append(is_alike, False)[: len(places)] | np.append(False, is_alike)[: len(places)]
-    )
+    rows = _both_of_pairs(is_alike, len(places))
     runs = places[rows], (bases + values)[rows]
 
     hits = survey.is_instruction(places + values) & (~is_in_run | is_special(area))
     places, values = places[hits], values[hits]
-    owners, is_paired = regions.locate(places + values), np.zeros(len(places), bool)
+    owners = regions.locate(places + values)
     alike = (owners[1:] == owners[:-1]) & (values[1:] != values[:-1]) & (np.diff(places) < 4 * NEAR)
-    is_paired[1:] |= alike
-    is_paired[:-1] |= alike
-    is_paired = (is_paired & is_chained(places, objects, 4)) | is_special(area)
-    return [runs, (places[is_paired], (places + values)[is_paired])], possible
+    is_listed = is_chained(places, objects, 4)
+    possible = joined([possible, (places + values)[is_listed]])
+    is_listed = (is_listed & _both_of_pairs(alike, len(places))) | is_special(area)
+    return [runs, (places[is_listed], (places + values)[is_listed])], possible
+
+
+def _both_of_pairs(is_pair: Bools, count: int) -> Bools:
+    """`is_pair` tells of each element and the next."""
+    return np.asarray(np.append(is_pair, False)[:count] | np.append(False, is_pair)[:count])
 
 
 def _distance_words(binary: Binary, area: Section) -> tuple[Ints, Ints]:

@@ -20,7 +20,7 @@ from bolt_py.elf.binary import Binary
 from bolt_py.elf.cfi import first_depth
 from bolt_py.elf.eh_frame import EhFrame
 from bolt_py.lift.regions import Regions
-from bolt_py.lift.traits import Trait, find_traits
+from bolt_py.lift.traits import Trait, Traits, find_traits
 from bolt_py.workers import Workers
 
 ENTRY_ZONE = 9  # An endbr64 and a jump.
@@ -63,6 +63,8 @@ class Survey:
     traits: Ints  # For each region.
     tail_calls: Ints  # The ends of the jumps that leave nothing above the return address. Sorted.
     return_uses: Ints  # The instructions that touch their function's return address. Sorted.
+    reaches: Ints  # For each region: the highest word that it uses above its return address.
+    call_depths: Ints  # Of the stack, for each call in `relative`.
     flag_passers: Ints  # Entries of functions that take or return a value in the flags. Sorted.
     starts: Bytes  # A bit for each byte from `origin` on: whether an instruction starts there.
     origin: int
@@ -84,9 +86,7 @@ class Survey:
 class _Swept(NamedTuple):
     relative: References
     absolute: References
-    traits: Ints
-    tail_calls: Ints
-    return_uses: Ints
+    traits: Traits
     flag_passers: Ints
     first_byte: int  # Of `starts`, in the whole survey's.
     starts: Bytes
@@ -99,7 +99,7 @@ def survey_code(binary: Binary, frame: EhFrame, regions: Regions, workers: Worke
     starts = np.zeros((regions.all[-1].end - origin) // 8 + 2, np.uint8)
     for part in found:
         starts[part.first_byte : part.first_byte + len(part.starts)] |= part.starts
-    traits = joined([part.traits for part in found])
+    traits = joined([part.traits.of_regions for part in found])
     sound = traits & Trait.UNSOUND == 0
     guesses = _guess(binary, regions.starts[sound], regions.ends[sound])
     return Survey(
@@ -107,8 +107,10 @@ def survey_code(binary: Binary, frame: EhFrame, regions: Regions, workers: Worke
         References.join([part.absolute for part in found]),
         distinct(guesses, _guess_from_got(binary)),
         traits,
-        joined([part.tail_calls for part in found]),
-        joined([part.return_uses for part in found]),
+        joined([part.traits.tail_calls for part in found]),
+        joined([part.traits.return_uses for part in found]),
+        joined([part.traits.reaches for part in found]),
+        joined([part.traits.call_depths for part in found]),
         distinct(*(part.flag_passers for part in found)),
         starts,
         origin,
@@ -158,14 +160,12 @@ def _sweep(binary: Binary, frame: EhFrame, regions: Regions, batch: list[int]) -
 
     fdes = (regions.all[index].fde for index in batch)
     depths = ints([first_depth(frame, fde) if fde else 0 for fde in fdes])
-    traits, tail_calls, touches = find_traits(
-        binary, code, owner, aims, (starts, ends, depths), unsound
-    )
+    traits = find_traits(binary, code, owner, aims, (starts, ends, depths), unsound)
     bits = code.address - regions.all[0].start
     first_byte = int(starts[0] - regions.all[0].start) // 8
     marked = np.bincount((bits >> 3) - first_byte, 1 << (bits & 7)).astype(np.uint8)
     passers = _find_flag_passers(code, ints(firsts))
-    return _Swept(relative, absolute, traits, tail_calls, touches, passers, first_byte, marked)
+    return _Swept(relative, absolute, traits, passers, first_byte, marked)
 
 
 def _may_hold_address(code: x86.Instructions) -> Bools:

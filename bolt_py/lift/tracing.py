@@ -77,19 +77,15 @@ class _Tracer:
         for value, row in self._handed_on.items():
             # Compilers load a switch's address early, and leave it behind for the default.
             is_stale = value.content is ADDRESS and value.user in self._useful
-            if not is_stale or function.tables[value.table].entry_size == 8:
+            if not is_stale or not self._is_switch(value):
                 self._leak(value.table, row)
 
     def _finish_walks(self) -> None:
         while self._pending and self._steps > 0:
             row, value = self._pending.popleft()
             is_done = value.user in self._useful and value.content is ADDRESS
-            if (
-                is_done
-                and self._later is not self._pending
-                and self._is_switch(value)
-                and self._function.tables[value.table].jumps
-            ):
+            may_wait = is_done and self._later is not self._pending and self._is_switch(value)
+            if may_wait and self._function.tables[value.table].jumps:
                 self._later.append((row, value))
             else:
                 self._walk(row, value)
@@ -260,9 +256,7 @@ class _Tracer:
 
     def _misuse(self, row: int, operation: Operation, value: Value) -> None:
         self._hand_on(row, value)
-        if self._function.tables[value.table].entry_size == 8 and _is_whole(
-            operation, value.holder
-        ):
+        if not self._is_switch(value) and _is_whole(operation, value.holder):
             self._leak(value.table, row)
 
     def _add(self, row: int, operation: Operation, value: Value, table: Table) -> bool:

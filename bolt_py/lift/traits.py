@@ -1,10 +1,12 @@
 """What each region does with its stack and its return, judged in bulk during the survey."""
 
 from enum import IntFlag
+from typing import NamedTuple
 
 import numpy as np
 
 from bolt_py.arch.x86 import decode as x86
+from bolt_py.arch.x86.stack import WORD
 from bolt_py.arrays import Bools, Ints, windows
 from bolt_py.elf.binary import Binary
 from bolt_py.lift.stack_depth import follow_stack
@@ -20,8 +22,17 @@ class Trait(IntFlag):
     CHANGES_RETURN = 4
     BALANCED = 8  # Each `ret` takes the word that was on top of the stack at its entry.
     DEAD_END = 16  # Nothing in it returns or jumps out.
-    WALKS_FRAMES = 64  # It reads the saved frame pointer, or lets others.
     NAMES_PC_FIELD = 32  # It uses the offset at which a signal's context has the program counter.
+    WALKS_FRAMES = 64  # It reads the saved frame pointer, or lets others.
+    HAS_PATHS = 128  # Only a walk along its paths shows whether it reaches a return address.
+
+
+class Traits(NamedTuple):
+    of_regions: Ints
+    reaches: Ints  # For each region: the highest word that it uses above its return address.
+    tail_calls: Ints  # The ends of the jumps that leave nothing above the return address.
+    return_uses: Ints  # The instructions that touch their function's return address.
+    call_depths: Ints  # For each direct call in a sound region: from %rsp to the return address.
 
 
 def find_traits(
@@ -31,38 +42,40 @@ def find_traits(
     aims: Ints,
     regions: tuple[Ints, Ints, Ints],
     unsound: Bools,
-) -> tuple[Ints, Ints, Ints]:
-    """Each region's traits, the ends of the tail calls, and what touches a return address.
+) -> Traits:
+    """`owner` numbers each instruction's region; `aims` has the row that it branches to, or -1.
 
-    `owner` numbers each instruction's region; `aims` has the row that it branches to, or -1.
     `regions` has their starts, their ends, and the stack's depth at their starts.
     """
     starts, ends, depths = regions
-    end, inside = (
-        code.address + code.size,
-        (code.target >= starts[owner]) & (code.target < ends[owner]),
-    )
+
+    def anywhere(rows: Bools | Ints) -> Bools:
+        return np.bincount(owner[rows], minlength=len(starts)) > 0
+
+    end = code.address + code.size
     is_jump = (code.kind == x86.JCC) | (code.kind == x86.JMP)
+    jumps_out = is_jump & ((code.target < starts[owner]) | (code.target >= ends[owner]))
+    runs_out = (end == ends[owner]) & np.isin(code.kind, (x86.PLAIN, x86.JCC)) & ~code.is_trap
+    leaves = jumps_out | runs_out | (code.kind >= x86.INDIRECT_JMP)
     stack = follow_stack(binary, code, owner, np.where(is_jump, aims, -1), depths)
-    leaves = (is_jump & ~inside) | (code.kind >= x86.INDIRECT_JMP)
-    leaves |= (end == ends[owner]) & (code.kind == x86.PLAIN) & ~code.is_trap
+    has_paths = stack.uses_copy | stack.walks_frames | anywhere(runs_out & (stack.depths <= WORD))
     marks = {
         Trait.UNSOUND: unsound,
         Trait.SEES_RETURN: stack.sees_return & ~unsound,
         Trait.CHANGES_RETURN: stack.changes_return & ~unsound,
         Trait.WALKS_FRAMES: (stack.walks_frames | stack.sees_return) & ~unsound,
+        Trait.HAS_PATHS: has_paths & ~unsound,
         Trait.BALANCED: stack.is_balanced,
-        Trait.DEAD_END: (np.bincount(owner[leaves], minlength=len(starts)) == 0) & ~unsound,
-        Trait.NAMES_PC_FIELD: np.bincount(
-            owner[_names_pc_field(binary, code)], minlength=len(starts)
-        )
-        > 0,
+        Trait.DEAD_END: ~anywhere(leaves) & ~unsound,
+        Trait.NAMES_PC_FIELD: anywhere(_names_pc_field(binary, code)),
     }
-    traits: Ints = np.sum([int(trait) * has for trait, has in marks.items()], axis=0)
-    return (
-        traits,
-        end[is_jump & ~inside & stack.at_top],
-        code.address[stack.touches & ~unsound[owner]],
+    is_sound = ~unsound[owner]
+    return Traits(
+        np.sum([int(trait) * has for trait, has in marks.items()], axis=0),
+        stack.reaches * ~unsound,
+        end[jumps_out & (stack.depths == 0)],
+        code.address[stack.touches & is_sound],
+        stack.depths[(code.kind == x86.CALL) & is_sound],
     )
 
 

@@ -20,9 +20,8 @@ def something_lands_inside(permits: Permits, function: Function, site: int) -> b
     """A branch, a table, a symbol or the unwinder would enter the middle of the jump."""
     inside = range(site + 1, site + JUMP_SIZE)
     entered = function.landing_pads.union(*(table.targets for table in function.tables))
-    return bool(between(permits.landings, inside.start, inside.stop)) or not entered.isdisjoint(
-        inside
-    )
+    landings = between(permits.landings, inside.start, inside.stop)
+    return bool(landings) or not entered.isdisjoint(inside)
 
 
 def something_reads_it(permits: Permits, function: Function, site: int) -> bool:

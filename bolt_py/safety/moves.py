@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from bolt_py.arch.x86 import decode as x86
 from bolt_py.arrays import between
+from bolt_py.elf.pointers import OMIT
 from bolt_py.ir.function import Function, Table
 from bolt_py.ir.reasons import Doubt, Pin, Reason
 from bolt_py.lift.cfg import lift_functions
@@ -23,12 +24,10 @@ def lift_movable(
 ) -> Iterator[tuple[int, Function | Pin]]:
     """Each function, or why it stays."""
     for index, function in lift_functions(permits.program, indices, seen_targets):
-        yield (
-            index,
-            function.pin
-            if isinstance(function, Doubt)
-            else find_pin(permits, function) or function,
-        )
+        if isinstance(function, Doubt):
+            yield index, function.pin
+        else:
+            yield index, find_pin(permits, function) or function
 
 
 def find_pin(permits: Permits, function: Function) -> Pin | None:
@@ -70,10 +69,17 @@ def makes_its_address_a_value(permits: Permits, function: Function) -> Pin | Non
 
 
 def has_private_lsda(permits: Permits, function: Function) -> Pin | None:
-    """Any bytes may read as an LSDA without call sites, and hold offsets that a copy lacks."""
-    for fde in (part.fde for part in function.parts if part.fde and part.fde.lsda):
-        if fde.cie.personality not in permits.proven_personalities:
+    """Any bytes may read as an LSDA without call sites, and hold offsets that a copy lacks.
+
+    Compilers write an action only for a type, so without one it may mean anything.
+    """
+    for fde in (part.fde for part in function.parts if part.fde):
+        is_handled = fde.lsda or fde.cie.personality
+        if is_handled and fde.cie.personality not in permits.proven_personalities:
             return Pin(Reason.PRIVATE_LSDA, fde.lsda)
+    unwind = function.unwind
+    if unwind and unwind.types.encoding == OMIT and any(site.filters for site in unwind.sites):
+        return Pin(Reason.PRIVATE_LSDA)
     return None
 
 

@@ -16,7 +16,10 @@ from bolt_py.lift.program import Program
 from bolt_py.lift.stored_labels import Links
 from bolt_py.lift.survey import READ, TAKEN
 from bolt_py.lift.traits import Trait
-from bolt_py.safety import ranges, return_addresses, trap_handlers
+from bolt_py.safety import orderings, ranges, trap_handlers
+from bolt_py.safety.neighbours import Neighbours
+from bolt_py.safety.return_addresses import ReturnUses
+from bolt_py.safety.trap_handlers import Handlers
 
 GNU_PROPERTY_NOTE, X86_FEATURES, SHADOW_STACK = 5, b"\x02\0\0\xc0\x04\0\0\0", 2
 
@@ -39,8 +42,9 @@ class Permits:
 
 
 def find_permits(program: Program) -> Permits:
-    handlers = trap_handlers.find_handlers(program)
-    pins = _pin_ranges(program, handlers)
+    neighbours = Neighbours(program)
+    handlers, returns = trap_handlers.find_handlers(neighbours), ReturnUses(neighbours)
+    pins = _pin_ranges(neighbours, handlers, returns)
     symbols, taken = program.dynamic_symbols, _find_taken(program)
     far_pads, personalities = _read_lsda_heads(program)
     exported = np.flatnonzero(symbols.is_function).tolist()
@@ -48,28 +52,30 @@ def find_permits(program: Program) -> Permits:
         program,
         pins,
         taken,
-        _find_listed(program, handlers),
+        _find_listed(neighbours, handlers),
         distinct(symbols.values[symbols.has_address]),
         _find_landings(program, far_pads),
         _find_plain_code(program, pins, taken),
-        return_addresses.find_walked_frames(program),
+        returns.find_walked_frames(),
         _find_variables(program),
         personalities,
         frozenset(int(symbols.values[i]) for i in exported if is_allocator(symbols.name(i))),
-        return_addresses.has_pointer_to_return_changer(program),
+        returns.has_skipping_pointer(),
         _has_shadow_stack(program),
     )
 
 
-def _pin_ranges(program: Program, handlers: trap_handlers.Handlers) -> dict[int, Pin]:
-    regions, pins = program.regions, dict[int, Pin]()
+def _pin_ranges(neighbours: Neighbours, handlers: Handlers, returns: ReturnUses) -> dict[int, Pin]:
+    program, regions = neighbours.program, neighbours.program.regions
+    pins: dict[int, Pin] = {}
     for start, end, pin in chain(
         ranges.relocated_code(program),
         ranges.embedded_code(program),
         ranges.bounded_sections(program),
         ranges.measured_code(program),
-        return_addresses.callers_of_return_users(program),
-        trap_handlers.entries_that_handlers_see(program, handlers),
+        returns.callers_that_stay(),
+        trap_handlers.code_that_handlers_see(neighbours, handlers),
+        orderings.ordered_code(neighbours, handlers, returns),
     ):
         first = int(regions.ends.searchsorted(start, side="right"))
         for index in range(first, int(regions.starts.searchsorted(end))):
@@ -77,21 +83,21 @@ def _pin_ranges(program: Program, handlers: trap_handlers.Handlers) -> dict[int,
     return pins
 
 
-def _find_listed(program: Program, handlers: trap_handlers.Handlers) -> Links:
+def _find_listed(neighbours: Neighbours, handlers: Handlers) -> Links:
     """Numbers read as labels by chance. The more a program sees of traps, the less is a number."""
+    program = neighbours.program
     found = [program.labels.listed]
-    if trap_handlers.may_handle_traps(program):
+    if trap_handlers.may_handle_traps(program, handlers):
         found.append(program.labels.distances)
     if handlers.reads_context.any():
-        found.append(trap_handlers.labels_that_handlers_see(program, handlers))
+        found.append(trap_handlers.labels_that_handlers_see(neighbours, handlers))
     return Links.of(*((each.source, each.target) for each in found))
 
 
 def _find_variables(program: Program) -> tuple[Ints, Ints]:
     symbols = program.symbols
-    rows = np.flatnonzero(
-        symbols.has_address & ~symbols.is_function & (symbols.entries["size"] > 0)
-    )
+    is_variable = symbols.has_address & ~symbols.is_function
+    rows = np.flatnonzero(is_variable & (symbols.entries["size"] > 0))
     rows = rows[np.argsort(symbols.values[rows])]
     return symbols.values[rows], symbols.values[rows] + symbols.entries["size"][rows]
 
@@ -103,7 +109,8 @@ def _find_taken(program: Program) -> Links:
     both = relative[relative.use >= TAKEN], absolute[absolute.use == TAKEN]
     code = program.binary.code_areas
     in_code = (rows[within(code, rows.target) | within(code, rows.target - 1)] for rows in both)
-    return Links.of(*((rows.end - 1, rows.target) for rows in in_code))
+    pairs, loose = [(rows.end - 1, rows.target) for rows in in_code], program.labels.loosely_taken
+    return Links.of(*pairs, (loose.source, loose.target))
 
 
 def _find_landings(program: Program, far_pads: Ints) -> Ints:

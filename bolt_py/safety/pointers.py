@@ -41,11 +41,8 @@ def find_redirectable(permits: Permits) -> Slots:
     else:
         is_slot &= find(other_holders(program, is_slot), words.target) < 0
         indices = find(program.regions.starts, words.target)
-        free = [
-            i
-            for i in distinct(indices[is_slot]).tolist()
-            if i >= 0 and not may_have_prefix(program, i)
-        ]
+        held = distinct(indices[is_slot & (indices >= 0)]).tolist()
+        free = [index for index in held if not may_have_prefix(program, index)]
         is_slot &= np.isin(indices, free)
     return Slots(words.offset[is_slot], words.target[is_slot], firsts[vtable[is_slot]])
 

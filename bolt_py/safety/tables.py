@@ -78,35 +78,26 @@ def find_clonable(
     permits: Permits, function: Function, table: Table, load: int, flags: FlagLiveness
 ) -> Clonable | None:
     """The clone must be constant, the guard's flags unread, and the value only jumped to."""
-    memory, block = (
-        _indexed_operand(function, table, load),
-        function.blocks[function.block_numbers[load]],
-    )
-    if (
-        memory is None
-        or block.end_index - 1 not in table.jumps
-        or not is_constant(permits.program.binary, table)
-    ):
+    binary = permits.program.binary
+    memory = _indexed_operand(function, table, load)
+    block = function.blocks[function.block_numbers[load]]
+    if memory is None or block.end_index - 1 not in table.jumps or not is_constant(binary, table):
         return None
     if any(function.kinds[row] > x86.NOP for row in range(load, block.end_index - 1)):
         return None
-    if flags.before(load) or (
-        table.entry_size == 8 and permits.program.binary.is_position_independent
-    ):
+    if flags.before(load) or (table.entry_size == 8 and binary.is_position_independent):
         return None
     if memory.base == NO_REGISTER:
         return Clonable(memory, False)
     target = function.operation(load).operands[0]
-    has_room = bool(function.calls) or (
-        isinstance(target, Register) and target.number not in memory[:2]
-    )
+    has_register = isinstance(target, Register) and target.number not in memory[:2]
     for row in range(load - 1, block.first_index - 1, -1):
         if function.kinds[row] > x86.NOP or function.operation(row).writes >> memory.base & 1:
             if function.opcodes[row] == x86.LEA and function.targets[row] == table.address:
                 return Clonable(memory, False)
             break
     # The check needs a register, or the red zone, which only a function without calls uses.
-    return Clonable(memory, True) if has_room else None
+    return Clonable(memory, True) if has_register or function.calls else None
 
 
 def is_constant(binary: Binary, table: Table) -> bool:
@@ -130,11 +121,6 @@ def _is_same(one: Operand, other: Operand) -> bool:
 
 
 def _registers_of(operand: Operand) -> int:
-    numbers = (
-        operand[:2]
-        if isinstance(operand, Memory)
-        else operand[:1]
-        if isinstance(operand, Register)
-        else ()
-    )
-    return sum({1 << number for number in numbers if number != NO_REGISTER})
+    if isinstance(operand, Memory):
+        return sum({1 << number for number in operand[:2] if number != NO_REGISTER})
+    return 1 << operand.number if isinstance(operand, Register) else 0

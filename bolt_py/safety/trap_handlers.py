@@ -7,38 +7,35 @@ from dataclasses import dataclass
 import numpy as np
 
 from bolt_py.arch.x86.decode import TRAPS
-from bolt_py.arch.x86.operands import (
-    ARGUMENTS,
-    RDX,
-    RIP,
-    SCRATCH,
-    Memory,
-    Operand,
-    Register,
-    read_operation,
-)
-from bolt_py.arrays import Bools, Ints, distinct, find, find_range, ints, joined, spread, windows
+from bolt_py.arch.x86.operands import ARGUMENTS, RDX, RIP, SCRATCH, Memory, Operand, Register
+from bolt_py.arch.x86.stack import WORD
+from bolt_py.arrays import Bools, Ints, distinct, find, find_range, ints, spread, windows
 from bolt_py.elf.constants import PT_INTERP, SHF_WRITE
+from bolt_py.elf.library import never_returns
 from bolt_py.ir.reasons import Pin, Reason
 from bolt_py.lift.data_pointers import data_areas, within
 from bolt_py.lift.program import Program
 from bolt_py.lift.stored_labels import Links, is_chained
-from bolt_py.lift.survey import TAKEN, References
+from bolt_py.lift.survey import TAKEN
 from bolt_py.lift.traits import PC_FIELD, Trait
-from bolt_py.safety.ranges import Range
+from bolt_py.safety.holders import read_step
+from bolt_py.safety.neighbours import Neighbours
+from bolt_py.safety.ranges import MAX_MEASURED, NEARBY, Range
 
 HANDLER_DEPTH = 2  # Calls from a handler to the code that looks the program counter up.
-MAX_LOOKUP_BYTES = 512  # A larger callee does other work, as for a crash report.
-MAX_VARIABLE_USES = 8  # One that is used more widely is not there to tell a handler of an address.
 MAX_STEPS = 5000  # Instructions along which its context is followed.
-INSTALLERS = ("sigaction", "__sigaction", "sigaction@PLT")
+INSTALLERS = ("sigaction", "__sigaction")
+# Linux passes the context to every handler, however it was installed.
+OTHER_INSTALLERS = ("signal", "__sysv_signal", "sigset", "syscall")
+RT_SIGACTION = re.compile(rb"\xb8\x0d\0\0\0.{0,32}\x0f\x05", re.DOTALL)
 # From the second argument, at once or after an unoptimized prologue has stored it.
 READS_FAULT_ADDRESS = re.compile(
     rb"[\x48\x4c][\x39\x3b\x81\x8b][\x46\x4e\x56\x5e\x66\x6e\x76\x7e]\x10"
     rb"|\x48\x89\x75.*\x48\x8b[\x40\x48\x50]\x10",
     re.DOTALL,
 )
-PROLOGUE_BYTES, MAX_TABLE_BYTES, MAX_ANCHORS = 256, 1 << 12, 64
+PROLOGUE_BYTES = 256
+MAX_ANCHORS = 64  # Addresses from which a table's distances may count.
 
 
 @dataclass(frozen=True)
@@ -47,153 +44,200 @@ class Handlers:
 
     reads_context: Bools  # It is part of a handler that takes the program counter from its context.
     reads_address: Bools  # It is a handler that reads `si_addr`, which some signals set to that.
+    registers: Bools  # It may tell such a handler of addresses, through a variable.
+    is_installed: Bools  # It may be a handler of any kind.
 
 
-def may_handle_traps(program: Program) -> bool:
+def may_handle_traps(program: Program, handlers: Handlers) -> bool:
     """Only a dynamic executable shows by its imports that it does not."""
-    imports = program.dynamic_symbols.strings
-    return not program.binary.segment(PT_INTERP) or b"sigaction\0" in imports
+    if handlers.reads_context.any() or not program.binary.segment(PT_INTERP):
+        return True
+    return b"sigaction\0" in program.dynamic_symbols.strings
 
 
-def find_handlers(program: Program) -> Handlers:
-    regions, survey = program.regions, program.survey
-    calls = survey.relative[survey.relative.use < TAKEN]
-    callers, callees = regions.locate(calls.end - 1), regions.locate(calls.target)
-    reads_context, reads_address = np.zeros((2, len(regions.all) + 1), bool)
-    names_field = survey.has(Trait.NAMES_PC_FIELD)
-    is_small = np.append(regions.ends - regions.starts <= MAX_LOOKUP_BYTES, False)
-    for index in _find_installed(program, callers, callees).tolist():
-        region = regions.all[index]
+def find_handlers(neighbours: Neighbours) -> Handlers:
+    program, installed = neighbours.program, _find_installed(neighbours)
+    reads_context, reads_address = np.zeros((2, len(program.regions.all) + 1), bool)
+    for index in installed.tolist():
+        region = program.regions.all[index]
         head = program.binary.read(region.start, min(PROLOGUE_BYTES, region.end - region.start))
         reads_address[index] = bool(READS_FAULT_ADDRESS.search(head))
-        if _reaches_pc_field(program, region.start):
-            reached = np.arange(len(reads_context)) == index
-            for _ in range(HANDLER_DEPTH):
-                reached[callees[reached[callers] & (callees >= 0)]] = True
-            is_part = is_small | names_field | (np.arange(len(reached)) == index)
-            reads_context |= reached & is_part
-    return Handlers(reads_context, reads_address)
+        reads_pc, passed_in = _follow_context(program, region.start, RDX)
+        if reads_pc:
+            reads_context |= _parts_of(neighbours, index)
+        for hook in _find_hooks(neighbours, index).tolist() if passed_in else ():
+            start = program.regions.all[hook].start
+            if any(_follow_context(program, start, register)[0] for register in passed_in):
+                reads_context |= _parts_of(neighbours, hook)
+    registers = _with_callers(neighbours, neighbours.sharers_of(reads_context) & ~reads_context)
+    return Handlers(reads_context, reads_address, registers, neighbours.mask(installed))
 
 
-def _find_installed(program: Program, callers: Ints, callees: Ints) -> Ints:
-    """The functions whose address is taken within one call of `sigaction`."""
-    regions, symbols, relocations = (
-        program.regions,
-        program.dynamic_symbols,
-        program.dynamic_relocations,
-    )
-    addresses = [regions.addresses[name] for name in INSTALLERS if name in regions.addresses]
-    if len(symbols.entries) <= 1 and not addresses:  # Static and stripped: it may be any.
-        held = find(regions.starts, distinct(program.taken_addresses, program.pointers.held))
-        return np.asarray(held[program.survey.has(Trait.NAMES_PC_FIELD)[held]])
-    imported = np.flatnonzero(~symbols.has_address).tolist()
-    numbers = [index for index in imported if symbols.name(index) == INSTALLERS[0]]
-    addresses += relocations.places[np.isin(relocations.symbols, numbers)].tolist()
-    rows = program.survey.relative
-    installing = regions.locate(rows.end[np.isin(rows.target, addresses)] - 1)
-    installing = installing[
-        [not regions.all[index].is_stub for index in installing.tolist()] or slice(0)
-    ]
-    is_near = np.zeros(len(regions.all) + 1, bool)
-    is_near[joined([installing, callers[np.isin(callees, installing)]])] = True
-    rows = _uses_by(program, is_near)
+def _with_callers(neighbours: Neighbours, chosen: Bools) -> Bools:
+    return chosen | neighbours.callers_of(chosen & neighbours.is_small)
+
+
+def _parts_of(neighbours: Neighbours, handler: int) -> Bools:
+    """It, and the helpers that it calls."""
+    reached = own = neighbours.mask(ints([handler]))
+    for _ in range(HANDLER_DEPTH):
+        reached = reached | neighbours.callees_of(reached)
+    names_field = neighbours.program.survey.has(Trait.NAMES_PC_FIELD)
+    for index in np.flatnonzero(reached).tolist():
+        reached[index] = not never_returns(neighbours.program.regions.all[index].name)
+    return own | (reached & (neighbours.is_small | names_field))
+
+
+def _find_installed(neighbours: Neighbours) -> Ints:
+    """The functions whose address is taken within one call of `sigaction`, or is in its table."""
+    program, installing = neighbours.program, neighbours.calling(INSTALLERS)
+    others = [neighbours.taken_by(neighbours.calling(OTHER_INSTALLERS))]
+    if neighbours.is_nameless:
+        installing = _find_system_callers(neighbours)
+        others = [program.taken_addresses, program.pointers.held]
+    rows = neighbours.uses_by(installing | neighbours.callers_of(installing))
     words = program.pointers.words  # The handler is the first member of a `struct sigaction`.
     stored = words.target[np.isin(words.place, rows.target)]
-    found = find(regions.starts, distinct(rows.target[rows.use == TAKEN], stored))
-    return np.asarray(found[found >= 0])
+    listed = neighbours.entries_among(neighbours.listed_for(installing).target)
+    return distinct(
+        neighbours.entries_among(rows.target[rows.use == TAKEN], stored),
+        listed[(neighbours.is_small | program.survey.has(Trait.NAMES_PC_FIELD))[listed]],
+        _naming_pc_field(neighbours, *others),
+    )
 
 
-def _reaches_pc_field(program: Program, entry: int) -> bool:
-    """Whether its third argument comes to address the program counter, or is kept for later."""
-    pending: list[tuple[int, Operand, int]] = [(entry, Register(RDX, 8), 0)]  # With an offset.
-    seen = set()
+def _find_system_callers(neighbours: Neighbours) -> Bools:
+    """The callers of `sigaction`, which is known by its system call, and may wrap that once."""
+    program, sites = neighbours.program, list[int]()
+    for area in program.binary.code_areas:
+        code = program.binary.content(area)
+        sites += [area.address + found.start() for found in RT_SIGACTION.finditer(code)]
+    callers = neighbours.callers_of(neighbours.mask(program.regions.locate(ints(sites))))
+    return _with_callers(neighbours, callers)
+
+
+def _find_hooks(neighbours: Neighbours, handler: int) -> Ints:
+    """The functions that its variables may point at."""
+    parts = _parts_of(neighbours, handler)
+    taken = neighbours.taken_by(_with_callers(neighbours, neighbours.sharers_of(parts)))
+    return _naming_pc_field(neighbours, taken, neighbours.listed_for(parts).target)
+
+
+def _naming_pc_field(neighbours: Neighbours, *addresses: Ints) -> Ints:
+    found = neighbours.entries_among(*addresses)
+    return np.asarray(found[neighbours.program.survey.has(Trait.NAMES_PC_FIELD)[found]])
+
+
+def _follow_context(program: Program, entry: int, register: int) -> tuple[bool, set[int]]:
+    """Whether an argument comes to address the program counter, or is kept for later.
+
+    Also the registers in which calls through pointers get it.
+    """
+    pending: list[tuple[int, Operand, int]] = [(entry, Register(register, WORD), 0)]
+    seen: set[tuple[int, Operand, int]] = set()
+    passed_in: set[int] = set()
     while pending and len(seen) < MAX_STEPS:
         if (state := pending.pop()) in seen:
             continue
         seen.add(state)
         address, holder, offset = state
-        if offset == PC_FIELD:
-            return True
-        raw = program.instruction_at(address)
-        mnemonic, operands, _, writes, _ = read_operation(raw)
-        target, source, *_ = (*operands, None, None)
-        end, number = address + len(raw), holder.number if isinstance(holder, Register) else None
-        fields = [o.offset + offset for o in operands if isinstance(o, Memory) and o.base == number]
-        if mnemonic == "lea" and fields and PC_FIELD not in fields:
-            pending.append((end, target, fields[0]))
-        elif PC_FIELD in fields or (source == holder and getattr(target, "base", None) == RIP):
-            return True
-        elif mnemonic == "mov" and source == holder:
-            pending.append((end, target, offset))
+        step = read_step(program, address, holder)
+        mnemonic, target, source, number = step.mnemonic, step.target, step.source, step.register
+        field = memory.offset + offset if (memory := step.addressed) else None
+        is_kept = step.copies and isinstance(target, Memory) and target.base == RIP
+        if PC_FIELD in (offset, field) or is_kept:
+            return True, passed_in
+        if mnemonic == "lea" and field is not None:
+            pending.append((step.end, target, field))
+        elif step.copies:
+            pending.append((step.end, target, offset))
         elif mnemonic == "add" and target == holder and isinstance(source, int):
-            pending.append((end, target, offset + source))
-        if isinstance(target, int) and (
-            mnemonic[:1] == "j" or (mnemonic == "call" and number in ARGUMENTS)
-        ):
-            pending.append(((address + target) % (1 << 64), holder, offset))
-        is_lost = target == holder if number is None else writes >> number & 1
+            pending.append((step.end, target, offset + source))
+        if step.destination:
+            if mnemonic != "call" or number in ARGUMENTS:
+                pending.append((step.destination, holder, offset))
+        elif step.passes and number is not None and not _is_stub(program, address):
+            passed_in.add(number)
+        is_lost = target == holder if number is None else step.operation.writes >> number & 1
         is_lost |= mnemonic == "call" and number in SCRATCH
-        if raw and not is_lost and mnemonic not in ("ret", "jmp", *TRAPS):
-            pending.append((end, holder, offset))
-    return False
+        if not is_lost and mnemonic not in ("", "ret", "jmp", *TRAPS):
+            pending.append((step.end, holder, offset))
+    return False, passed_in
 
 
-def _uses_by(program: Program, chosen: Bools) -> References:
-    """The addresses that the chosen regions take or read."""
-    both = (rows[rows.use >= TAKEN] for rows in (program.survey.relative, program.survey.absolute))
-    return References.join([rows[chosen[program.regions.locate(rows.end - 1)]] for rows in both])
+def _is_stub(program: Program, address: int) -> bool:
+    region = program.regions.at(address)
+    return bool(region and region.is_stub)
 
 
-def _objects_of(program: Program, handlers: Handlers) -> tuple[Ints, Ints]:
+def _objects_of(neighbours: Neighbours, handlers: Handlers) -> tuple[Ints, Ints]:
     """The start and the end of each thing in data that such a handler refers to."""
-    objects, used = program.labels.objects, _uses_by(program, handlers.reads_context).target
-    following = distinct(
-        np.searchsorted(objects, used[within(data_areas(program.binary), used)], "right")
-    )
-    starts, ends, runs = objects[following - 1], objects[following], program.labels.distances
-    is_switch = np.isin(
-        starts, runs.source[handlers.reads_context[program.regions.locate(runs.target)]]
-    )
+    program, runs = neighbours.program, neighbours.program.labels.distances
+    starts, ends = neighbours.objects_at(neighbours.uses_by(handlers.reads_context).target)
+    is_own = handlers.reads_context[program.regions.locate(runs.target)]
+    is_switch = np.isin(starts, runs.source[is_own])
     return starts[~is_switch], ends[~is_switch]
 
 
-def entries_that_handlers_see(program: Program, handlers: Handlers) -> Iterator[Range]:
-    """A function's own address is a label too, if a handler takes it or may find it in memory."""
-    if not (handlers.reads_context | handlers.reads_address).any():
+def code_that_handlers_see(neighbours: Neighbours, handlers: Handlers) -> Iterator[Range]:
+    """A function's own address is a label too, if a handler takes it or may find it in memory.
+
+    Two such addresses that are stored or taken together may be the bounds of the code between them.
+    """
+    tellers = handlers.reads_context | handlers.reads_address | handlers.registers
+    if not tellers.any():
         return
-    regions, words, survey = program.regions, program.pointers.words, program.survey
-    read = _uses_by(program, handlers.reads_context)
-    variables = read.target[regions.locate(read.target) < 0]
-    constants = [a for a in program.binary.areas if not a.flags & SHF_WRITE or ".got" in a.name]
-    tellers = handlers.reads_context | handlers.reads_address  # Also whatever shares a variable.
-    used, counts = np.unique(
-        survey.relative.target[np.isin(survey.relative.target, variables)], return_counts=True
-    )
-    is_stored = np.isin(
-        survey.relative.target, used[(counts <= MAX_VARIABLE_USES) & ~within(constants, used)]
-    )
-    tellers[regions.locate(survey.relative.end[is_stored] - 1)] = True
-    rows = _uses_by(program, tellers)
-    starts, ends = _objects_of(program, handlers)
-    is_short = ends - starts <= MAX_TABLE_BYTES  # A longer one is a table of commands or the like.
-    listed = words.target[find_range(starts[is_short], ends[is_short], words.place) >= 0]
-    seen = distinct(rows.target[rows.use == TAKEN], listed)
-    for entry in seen[find(regions.starts, seen) >= 0].tolist():
+    regions = neighbours.program.regions
+    listed = neighbours.words_in(*_objects_of(neighbours, handlers))
+    for index in neighbours.entries_among(neighbours.taken_by(tellers), listed.target).tolist():
+        entry = regions.all[index].start
         yield entry, entry + 1, Pin(Reason.SEEN_BY_HANDLER, entry)
+    stores = [(listed.place, listed.target, WORD)]
+    taken = neighbours.uses_by(handlers.registers)
+    taken = taken[taken.use == TAKEN]
+    takers = regions.locate(taken.end - 1)
+    stores += [
+        (taken.end[takers == i], taken.target[takers == i], NEARBY) for i in distinct(takers)
+    ]
+    for places, targets, gap in stores:
+        is_bound = _may_be_bound(neighbours, handlers, targets)
+        for low, high in _pair_up(places[is_bound].tolist(), targets[is_bound].tolist(), gap):
+            yield low, high, Pin(Reason.SEEN_BY_HANDLER, low)
 
 
-def labels_that_handlers_see(program: Program, handlers: Handlers) -> Links:
+def _may_be_bound(neighbours: Neighbours, handlers: Handlers, addresses: Ints) -> Bools:
+    """It lies between functions, and is not a handler's own."""
+    regions, code = neighbours.program.regions, neighbours.program.binary.code_areas
+    started = find(regions.starts, addresses)
+    is_between = (started >= 0) | (regions.locate(addresses) < 0)
+    return np.asarray(is_between & ~handlers.is_installed[started] & within(code, addresses - 1))
+
+
+def _pair_up(places: list[int], targets: list[int], gap: int) -> Iterator[list[int]]:
+    row = 0
+    while row + 1 < len(places):
+        is_pair = places[row + 1] - places[row] <= gap
+        if is_pair and abs(targets[row + 1] - targets[row]) <= MAX_MEASURED:
+            yield sorted(targets[row : row + 2])
+        row += 1 + is_pair
+
+
+def labels_that_handlers_see(neighbours: Neighbours, handlers: Handlers) -> Links:
     """Every reading of every word that such a handler refers to, and any whole address."""
+    program = neighbours.program
     binary, words = program.binary, program.pointers.words
-    starts, ends = _objects_of(program, handlers)
+    starts, ends = _objects_of(neighbours, handlers)
     places = spread(starts, np.maximum(0, ends - starts - 3))
     values = windows(binary.data, "<i4")[binary.offsets_of(places, 4)].astype(np.int64)
-    rows = _uses_by(program, handlers.reads_context)
-    taken = distinct(rows.target[rows.use == TAKEN], ints([binary.loads[0].address]))
+    anchors = distinct(neighbours.taken_by(handlers.reads_context), ints([binary.loads[0].address]))
+    # No table counts from a string, or from another table.
+    constants = [area for area in data_areas(binary) if not area.flags & SHF_WRITE]
+    anchors = anchors[~within(constants, anchors)][:MAX_ANCHORS]
+    readings = [] if binary.is_position_independent else [(places, values)]
     is_word = (places % 4 == 0) & (values != 0)
-    readings = [(places, values)] * (not binary.is_position_independent)
-    for origin in (places[is_word], *taken[:MAX_ANCHORS].tolist()):
-        readings.append((places[is_word], origin + values[is_word]))
+    places, values = places[is_word], values[is_word]
+    own_starts = starts[find_range(starts, ends, places)]
+    readings += [(places, origin + values) for origin in (places, own_starts, *anchors.tolist())]
     pairs = [(words.place, words.target)]
     for sources, targets in readings:
         hits = np.flatnonzero(program.survey.is_instruction(targets))

@@ -32,20 +32,14 @@ def check_evidence(
     for kind, allowed in ALLOWED.items():
         sound = (kinds != kind) | np.isin(subject.map.evidence, allowed)
         subject.require(sound, places, "the map gives no evidence that would permit the patch")
-    subject.require(
-        in_code.old == in_code.new, in_code.site, "an address that code takes has changed"
-    )
+    problem = "an address that code takes has changed"
+    subject.require(in_code.old == in_code.new, in_code.site, problem)
     calls = subject.patched(maps.DISPLACEMENT)
-    subject.require(
-        subject.functions.index.locate(calls) >= 0,
-        calls,
-        "the patched branch is in no function with known bounds",
-    )
-    entries = subject.entry_patches.tolist()
-    if (
-        b"".join(subject.original.read(at, maps.PATCH_SIZES[maps.ENTRY]) for at in entries)
-        != subject.map.overwritten
-    ):
+    problem = "the patched branch is in no function with known bounds"
+    subject.require(subject.functions.index.locate(calls) >= 0, calls, problem)
+    size = maps.PATCH_SIZES[maps.ENTRY]
+    covered = b"".join(subject.original.read(at, size) for at in subject.entry_patches.tolist())
+    if covered != subject.map.overwritten:
         raise subject.error("the map has other bytes than those under the entry patches")
     relocations = read_dynamic_relocations(subject.original)
     words = _word_places(subject, relocations)
@@ -64,9 +58,8 @@ def _check_vtables(subject: Subject, relocations: DynamicRelocations, words: Int
     rows = np.flatnonzero(subject.map.evidence == Evidence.VTABLE)
     firsts, symbols = subject.map.patches[rows, 2], subject.functions.symbols
     ends: dict[int, int] = {}
-    for index in np.flatnonzero(
-        np.isin(symbols.values, firsts - 16) & symbols.has_address
-    ).tolist():
+    is_head = np.isin(symbols.values, firsts - 16) & symbols.has_address
+    for index in np.flatnonzero(is_head).tolist():
         if symbols.name(index).startswith("_ZTV"):
             start = int(symbols.values[index])
             ends[start + 16] = start + int(symbols.entries["size"][index])
@@ -76,16 +69,8 @@ def _check_vtables(subject: Subject, relocations: DynamicRelocations, words: Int
     exports = subject.functions.dynamic_symbols
     for row in np.flatnonzero(is_typed).tolist():
         (kind,) = find(relocations.places, relocations.addends[head[row : row + 1]])
-        symbol = (
-            int(relocations.symbols[kind])
-            if kind >= 0 and relocations.types[head[row]] == c.R_X86_64_RELATIVE
-            else 0
-        )
-        sound[row] = 0 < symbol < len(exports.entries) and exports.name(symbol).startswith(
-            "_ZTVN10__cxxabiv1"
-        )
-    subject.require(
-        sound & (words[rows] >= firsts),
-        subject.map.patches[rows, 1],
-        "the redirected pointer is no slot of a vtable",
-    )
+        is_own = kind >= 0 and relocations.types[head[row]] == c.R_X86_64_RELATIVE
+        if is_own and 0 < (symbol := int(relocations.symbols[kind])) < len(exports.entries):
+            sound[row] = exports.name(symbol).startswith("_ZTVN10__cxxabiv1")
+    problem = "the redirected pointer is no slot of a vtable"
+    subject.require(sound & (words[rows] >= firsts), subject.map.patches[rows, 1], problem)

@@ -9,12 +9,13 @@ from functools import cache, partial
 
 import numpy as np
 
+from bolt_py.arch.x86.operands import Register
 from bolt_py.arrays import Bools, Ints, between, distinct, find, find_range, ints, windows
 from bolt_py.elf import address_map as maps
 from bolt_py.elf.constants import PT_INTERP
 from bolt_py.elf.relocations import read_static_relocations
 from bolt_py.verify.flow import Flow
-from bolt_py.verify.old_instructions import Instruction, OldInstructions
+from bolt_py.verify.old_instructions import ENDS_FLOW, Instruction, OldInstructions
 from bolt_py.verify.references import scan_leas, scan_numbers
 from bolt_py.verify.subject import Subject, read_integers
 from bolt_py.verify.table_uses import Table, follow_table
@@ -23,6 +24,10 @@ from bolt_py.workers import Workers
 
 TABLE_WEIGHT = 2000  # As much work as so many bytes of code.
 MAX_RUN = 1 << 12  # Entries that are read to find a table's cases.
+NEARBY = 24  # Bytes from an address that code takes to its subtraction.
+TAKES_NUMBER = ("and", "or", "test", "imul")
+SUBTRACTS = (0x29, 0x2B)  # Opcodes.
+SHOWS_PC = ("sigaction", "backtrace", "_Unwind_Backtrace")
 
 
 class _Labels:
@@ -48,9 +53,8 @@ class _Labels:
         found = [(places, targets, np.ones(len(places), bool))]
         for area in () if original.is_position_independent else data_areas(original):
             skip = -area.address % 8
-            values = windows(original.data, "<i8")[
-                area.offset + skip : area.offset + area.size - 7 : 8
-            ]
+            aligned = slice(area.offset + skip, area.offset + area.size - 7, 8)
+            values = windows(original.data, "<i8")[aligned]
             rows = np.flatnonzero((values >= functions.starts[0]) & (values <= functions.ends[-1]))
             at = area.address + skip + 8 * rows
             found.append((at, values[rows].astype(np.int64), find(self.static.absolute, at) >= 0))
@@ -62,19 +66,14 @@ class _Labels:
     def user_of(self, field: int, target: int) -> Instruction | None:
         """The instruction, if the bytes at `field` really are its address of `target`."""
         here = self.old.holding(field)
-        if (
-            here is None
-            or here.target is not None
-            or here.mnemonic in ("and", "or", "test", "imul")
-        ):
+        if here is None or here.target is not None or here.mnemonic in TAKES_NUMBER:
             return None
         numbers = [
             o if isinstance(o, int) else getattr(o, "offset", None) for o in here.operation.operands
         ]
         is_number = target in numbers and here.from_rip is None
-        is_number &= not self.static.present or bool(
-            between(self.static.absolute, field, field + 1)
-        )
+        if self.static.present and not between(self.static.absolute, field, field + 1):
+            is_number = False
         return here if is_number or (here.mnemonic == "lea" and here.from_rip == target) else None
 
 
@@ -82,6 +81,7 @@ def check_labels(flow: Flow, old: OldInstructions, words: Ints, workers: Workers
     """`words` has, for each patch, the address at which the program sees it."""
     found = _Labels(flow, old, words)
     _check_taken(found)
+    _check_subtracted(found)
     _check_landings(found)
     tables = _find_tables(found)
     edited = _group_edits(found)
@@ -116,15 +116,38 @@ def _check_taken(found: _Labels) -> None:
         rows = np.flatnonzero(find(found.labels, mentions.target) >= 0)
         for field, label in zip(mentions.field[rows].tolist(), mentions.target[rows].tolist()):
             user = found.user_of(field, label)
-            if (
-                user
-                and (user.mnemonic == "lea" or label in user.operation.operands)
-                and _is_function(subject, field)
-            ):
-                raise subject.error_at(
-                    label,
-                    f"the instruction at {user.address:#x} takes a label of a moved function",
-                )
+            is_taken = user and (user.mnemonic == "lea" or label in user.operation.operands)
+            if user and is_taken and _is_function(subject, field):
+                problem = f"the instruction at {user.address:#x} takes a label of a moved function"
+                raise subject.error_at(label, problem)
+
+
+def _check_subtracted(found: _Labels) -> None:
+    """Where a program counter can be had, it may be measured from a function's entry."""
+    subject, symbols = found.subject, found.subject.functions.dynamic_symbols
+    imported = np.flatnonzero(symbols.entries["section"] == 0).tolist()
+    if not any(symbols.name(number) in SHOWS_PC for number in imported):
+        return
+    is_moved = find(found.old.copied, found.leas.target) >= 0
+    fields, entries = found.leas.field[is_moved], found.leas.target[is_moved]
+    following = [read_integers(subject.original, fields + 4 + at, "u1") for at in range(NEARBY)]
+    rows = np.isin(following, SUBTRACTS).any(axis=0)
+    for field, entry in zip(fields[rows].tolist(), entries[rows].tolist()):
+        user = found.user_of(field, entry)
+        if user and _is_function(subject, field) and _is_subtracted(found.old, user):
+            problem = f"the instruction at {user.address:#x} measures from a moved function"
+            raise subject.error_at(entry, problem)
+
+
+def _is_subtracted(old: OldInstructions, lea: Instruction) -> bool:
+    here, holder = lea, lea.first
+    while isinstance(holder, Register) and here.end < lea.end + NEARBY:
+        here = old.at(here.end)
+        if here.mnemonic == "sub" and here.second == holder != here.first:
+            return True
+        if here.operation.writes >> holder.number & 1 or here.mnemonic in (*ENDS_FLOW, "call"):
+            break
+    return False
 
 
 def _is_function(subject: Subject, address: int) -> bool:
@@ -140,15 +163,12 @@ def _check_landings(found: _Labels) -> None:
     limits, places = np.append(tables[1:], 1 << 62), tables.copy()
     for _ in range(MAX_RUN):
         targets = tables + read_integers(original, places, "<i4")
-        for table, target in zip(
-            *(c[subject.inside_entry_patch(targets)].tolist() for c in (tables, targets))
-        ):
-            if any(
-                found.user_of(field, table) for field in found.leas.fields_between(table, table + 1)
-            ):
-                raise subject.error_at(
-                    target, f"an entry of the table at {table:#x} lands inside the entry patch"
-                )
+        lands = subject.inside_entry_patch(targets)
+        for table, target in zip(tables[lands].tolist(), targets[lands].tolist()):
+            fields = found.leas.fields_between(table, table + 1)
+            if any(found.user_of(field, table) for field in fields):
+                problem = f"an entry of the table at {table:#x} lands inside the entry patch"
+                raise subject.error_at(target, problem)
         goes_on = (subject.functions.locate(targets) >= 0) & (places + 8 <= limits)
         if not goes_on.any():
             break
@@ -158,9 +178,8 @@ def _check_landings(found: _Labels) -> None:
 def _in_data(subject: Subject, addresses: Ints) -> Ints:
     areas = data_areas(subject.original)
     starts, ends = ints([a.address for a in areas]), ints([a.end for a in areas])
-    return np.asarray(
-        addresses[(find_range(starts, ends - 3, addresses) >= 0) & (addresses % 4 == 0)]
-    )
+    is_word = (find_range(starts, ends - 3, addresses) >= 0) & (addresses % 4 == 0)
+    return np.asarray(addresses[is_word])
 
 
 def _find_tables(found: _Labels) -> dict[int, tuple[int, int]]:
@@ -176,16 +195,10 @@ def _find_tables(found: _Labels) -> dict[int, tuple[int, int]]:
     is_start = find(found.starts, found.places) >= 0
     is_first = is_start | (np.diff(found.places, prepend=0) != 8)
     heads = np.maximum.accumulate(np.arange(len(is_first)) * is_first)
-    rows = np.flatnonzero(
-        (find(found.labels, found.targets) >= 0)
-        & (found.is_proven | (is_start[heads] & (not found.static.present)))
-    )
-    lost = rows[~is_start[heads[rows]]]
-    subject.require(
-        np.zeros(len(lost), bool),
-        found.targets[lost],
-        "data lists an address inside a moved function",
-    )
+    is_address = found.is_proven | (is_start[heads] & (not found.static.present))
+    rows = np.flatnonzero((find(found.labels, found.targets) >= 0) & is_address)
+    problem = "data lists an address inside a moved function"
+    subject.require(is_start[heads[rows]], found.targets[rows], problem)
     for table, label in zip(found.places[heads[rows]].tolist(), found.targets[rows].tolist()):
         tables.setdefault(table, (8, label))
     return tables
@@ -195,18 +208,16 @@ def _group_edits(found: _Labels) -> dict[int, tuple[int, int, int]]:
     """For each edited table: its entry size, a label, and how many entries a check must show."""
     subject, evidence = found.subject, found.subject.map.evidence
     kinds, addresses, bases = subject.map.patches.T
-    is_word = (kinds == maps.TABLE_ENTRY) | (
-        (kinds == maps.POINTER) & (evidence != maps.Evidence.VTABLE)
-    )
-    numbers, rest = np.divmod(found.word_places - bases, np.where(kinds == maps.POINTER, 8, 4))
+    is_wide = kinds == maps.POINTER
+    is_word = (kinds == maps.TABLE_ENTRY) | (is_wide & (evidence != maps.Evidence.VTABLE))
+    numbers, rest = np.divmod(found.word_places - bases, np.where(is_wide, 8, 4))
     rows, firsts = find(found.places, found.word_places), find(found.places, bases)
-    is_relocated = (evidence == maps.Evidence.RELOCATION) & (kinds == maps.POINTER) & (firsts >= 0)
+    is_relocated = (evidence == maps.Evidence.RELOCATION) & is_wide & (firsts >= 0)
     is_relocated &= np.append(found.is_proven, False)[rows] & (rows - firsts == numbers)
     sound = (numbers >= 0) & (rest == 0) & (is_relocated | (evidence == maps.Evidence.BOUNDS_CHECK))
     subject.require(
         sound | ~is_word, addresses, "nothing shows that the edited word is a table's entry"
     )
-    is_wide = kinds == maps.POINTER
     words = (read_integers(subject.original, addresses, form) for form in ("<i8", "<i4"))
     labels = np.where(is_wide, *words) + bases * ~is_wide
     rows = np.column_stack([bases, 4 + 4 * is_wide, labels, (numbers + 1) * ~is_relocated])[is_word]
@@ -222,9 +233,8 @@ def _read_run(found: _Labels, table: int, size: int) -> list[int]:
         targets = found.targets[slice(*found.places.searchsorted((table, end)))]
     else:
         targets = table + read_integers(found.subject.original, np.arange(table, end - 3, 4), "<i4")
-    inside = (targets >= found.subject.functions.starts[0]) & (
-        targets <= found.subject.functions.ends[-1]
-    )
+    functions = found.subject.functions
+    inside = (targets >= functions.starts[0]) & (targets <= functions.ends[-1])
     listed: list[int] = targets[: np.argmin(np.append(inside, False))].tolist()
     return listed
 
@@ -234,9 +244,10 @@ def _list_cases(found: _Labels, tables: list[tuple[int, int]]) -> list[int]:
 
 
 def _check_table(found: _Labels, table: Table, label: int) -> None:
-    length = table.edited
-    subject, bound, is_dispatched = found.subject, 0, False
-    where, leak, foreign = f"the table at {table.address:#x}", 0, 0
+    subject, length = found.subject, table.edited
+    where = f"the table at {table.address:#x}"
+    bound = leak = foreign = 0
+    is_dispatched = False
     for mentions in (found.leas, found.numbers):
         for field in mentions.fields_between(table.address, table.address + 1):
             if not (user := found.user_of(field, table.address)):
@@ -244,7 +255,8 @@ def _check_table(found: _Labels, table: Table, label: int) -> None:
             if table.holds(field):
                 uses = follow_table(found.old, table, user)
                 leak = leak or uses.leak or (0 if uses.is_dispatched else uses.stray)
-                bound, is_dispatched = max(bound, uses.bound), is_dispatched or uses.is_dispatched
+                bound = max(bound, uses.bound)
+                is_dispatched |= uses.is_dispatched
             elif _is_function(subject, field):
                 foreign = user.address
     if (leak or foreign) and (is_dispatched or not _may_be_numbers(found, table)):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from bolt_py.arch.x86 import disassembly
 from bolt_py.arch.x86.engine import split_instructions
 from bolt_py.arch.x86.operands import RIP, Memory, Operand, Operation, read_operation
-from bolt_py.arrays import Ints, distinct
+from bolt_py.arrays import Ints, between, distinct
 from bolt_py.elf import address_map as maps
 from bolt_py.verify.flow import Flow
 
@@ -100,6 +100,9 @@ class OldInstructions:
         swept = self._swept[start]
         index = bisect_right(swept, byte) - 1
         return self.at(swept[index]) if index >= 0 and byte < self.at(swept[index]).end else None
+
+    def is_entry(self, address: int) -> bool:
+        return bool(between(self._subject.functions.entries, address, address + 1))
 
     def is_instruction(self, address: int) -> bool:
         found = self.holding(address)

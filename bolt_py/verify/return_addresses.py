@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from bolt_py.arch.x86 import disassembly
 from bolt_py.arch.x86.operands import NO_REGISTER, RBP, RSP, Memory, Register
-from bolt_py.arrays import between, distinct
+from bolt_py.arrays import distinct
 from bolt_py.elf import address_map as maps
 from bolt_py.elf.cfi import DEF_CFA_OFFSET, DEF_CFA_REGISTER
 from bolt_py.verify.flow import Flow
@@ -32,30 +32,36 @@ class StackWalk:
 
 def walk_stack(old: OldInstructions, entry: int) -> StackWalk:
     """A depth is the distance from %rsp to the return address."""
-    walk, (start, end), has_frame = StackWalk(), old.bounds(entry), False
+    walk, has_frame = StackWalk(), False
+    start, end = old.bounds(entry)
     pending: list[tuple[int, int | None]] = [(entry, 0)]
     returns: list[tuple[int, int | None]] = []  # Last, since a call may never return.
     while pending or returns:
         is_return = not pending
         address, depth = (pending or returns).pop()
         while start <= address < end and address not in walk.depths:
-            walk.depths[address], here = depth, old.at(address)
+            walk.depths[address] = depth
+            here = old.at(address)
             is_return &= here.mnemonic == "nop"
-            has_frame |= (
-                depth == 8 and here.mnemonic == "mov" and here.operation.operands == (FRAME, STACK)
-            )
+            has_frame |= depth == 8 and here.operation[:2] == ("mov", (FRAME, STACK))
             if _touches(here, depth, has_frame):
                 walk.touch = address
-                walk.use = walk.use or address * _is_more_than_read(old, here)
+                if not walk.use and _is_more_than_read(old, here):
+                    walk.use = address
+            if here.end == end and depth == 0 and _runs_on(here):
+                walk.tail_calls.add(end)
             if here.operation.writes >> RSP & 1 and here.mnemonic not in ("call", "ret"):
                 depth = _depth_after(here, depth, has_frame, walk)
             if here.mnemonic == "call":
-                is_push = here.target == here.end and depth is not None
-                returns.append((here.end, (depth or 0) + 8 if is_push else depth))
+                if here.target == here.end and depth is not None:
+                    returns.append((here.end, depth + 8))
+                elif entry == start and old.is_entry(entry):  # Else another function may follow.
+                    returns.append((here.end, depth))
                 break
             if (target := here.target) is not None:
                 pending.append((target, depth))
-                walk.tail_calls.update([target] * (depth == 0 and not start <= target < end))
+                if depth == 0 and not start <= target < end:
+                    walk.tail_calls.add(target)
             if here.mnemonic in ENDS_FLOW:
                 break
             address = here.end
@@ -64,41 +70,32 @@ def walk_stack(old: OldInstructions, entry: int) -> StackWalk:
     return walk
 
 
+def _runs_on(here: Instruction) -> bool:
+    return here.mnemonic not in (*ENDS_FLOW, "call", "nop", "int3")
+
+
 def _touches(here: Instruction, depth: int | None, has_frame: bool) -> bool:
-    if (
-        here.first == STACK
-        or here.mnemonic == "nop"
-        or (here.mnemonic in ("or", "add") and here.second == 0)
-    ):
+    is_fence = here.mnemonic in ("or", "add") and here.second == 0
+    if here.first == STACK or here.mnemonic == "nop" or is_fence:
         return False
-    if depth == 0 and (
-        here.mnemonic == "pop"
-        or (here.mnemonic == "mov" and here.second == STACK and isinstance(here.first, Register))
-    ):
+    is_copy = here.mnemonic == "mov" and here.second == STACK and isinstance(here.first, Register)
+    if depth == 0 and (here.mnemonic == "pop" or is_copy):
         return True
-    slots, is_slot = ((RSP, depth), (RBP, 8 if has_frame else None)), False
-    for operand in here.operation.operands:
-        if (
-            isinstance(operand, Memory)
-            and operand.indexer == NO_REGISTER
-            and operand.size in (4, 8)
-        ):
-            is_slot |= (operand.base, operand.offset) in slots
+    slots = (RSP, NO_REGISTER, depth), (RBP, NO_REGISTER, 8 if has_frame else None)
+    is_slot = any(
+        isinstance(o, Memory) and o.size in (4, 8) and (o.base, o.indexer, o.offset) in slots
+        for o in here.operation.operands
+    )
     return is_slot and (depth is None or depth >= 0)
 
 
 def _is_more_than_read(old: OldInstructions, here: Instruction) -> bool:
-    if (
-        here.mnemonic != "mov"
-        or not isinstance(holder := here.first, Register)
-        or here.second == STACK
-    ):
+    holder = here.first
+    if here.mnemonic != "mov" or not isinstance(holder, Register) or here.second == STACK:
         return True
     while (here := old.at(here.end)).mnemonic not in (*ENDS_FLOW, "call"):
-        if here.operation.reads >> holder.number & 1 and (here.mnemonic, here.second) != (
-            "mov",
-            holder,
-        ):
+        is_copy = here.mnemonic == "mov" and here.second == holder
+        if here.operation.reads >> holder.number & 1 and not is_copy:
             return True
         if here.operation.writes >> holder.number & 1 or here.first == holder:
             return False
@@ -109,21 +106,18 @@ def _depth_after(
     here: Instruction, depth: int | None, has_frame: bool, walk: StackWalk
 ) -> int | None:
     mnemonic, source = here.mnemonic, here.second
+    base, offset = None, 0
+    if mnemonic == "lea" and isinstance(source, Memory) and source.indexer == NO_REGISTER:
+        base, offset = source.base, source.offset
     if mnemonic.startswith(("push", "pop")) and here.first != STACK:
         step = 8 if mnemonic.startswith("push") else -8
     elif mnemonic in ("add", "sub") and isinstance(source, int):
-        step = (source - (source >> 63 << 64) if source > 0 else source) * (
-            1 if mnemonic == "sub" else -1
-        )
-    elif mnemonic == "lea" and isinstance(source, Memory) and source[:2] == (RSP, NO_REGISTER):
-        step = -source.offset
-    elif (
-        has_frame
-        and mnemonic == "lea"
-        and isinstance(source, Memory)
-        and source[:2] == (RBP, NO_REGISTER)
-    ):
-        return 8 - source.offset
+        amount = source - (1 << 64) if source >= 1 << 63 else source
+        step = amount if mnemonic == "sub" else -amount
+    elif base == RSP:
+        step = -offset
+    elif has_frame and base == RBP:
+        return 8 - offset
     elif has_frame and (mnemonic == "leave" or (mnemonic == "mov" and source == FRAME)):
         return 0 if mnemonic == "leave" else 8
     else:
@@ -141,22 +135,23 @@ def check_callees(flow: Flow, old: OldInstructions) -> None:
     for callee in distinct(targets).tolist():
         pending, seen = [callee], {callee}
         while pending:
-            if _may_touch(flow, old, entry := pending.pop()):
+            entry = pending.pop()
+            if _may_touch(flow, old, entry, entry == callee):
                 if (walk := walk_stack(old, entry)).use:
                     site = int(code.listing.address[rows][targets == callee][0])
-                    raise subject.error_at(
-                        site, f"its callee uses the return address (at {walk.use:#x})"
-                    )
+                    problem = f"its callee uses the return address (at {walk.use:#x})"
+                    raise subject.error_at(site, problem)
                 pending += walk.tail_calls - seen
                 seen |= walk.tail_calls
 
 
-def _may_touch(flow: Flow, old: OldInstructions, entry: int) -> bool:
+def _may_touch(flow: Flow, old: OldInstructions, entry: int, is_called: bool) -> bool:
     """Walking every callee is slow. Its FDE tells which offset from %rsp to seek in its bytes."""
-    (start, end), functions = old.bounds(entry), flow.subject.functions
+    functions = flow.subject.functions
+    start, end = old.bounds(entry)
     fde = functions.index.by_start.get(entry)
-    if start != entry or not (fde or between(functions.entries, entry, entry + 1)):
-        return False
+    if start != entry:
+        return is_called
     code = flow.subject.original.read(start, end - start)
     program = functions.frame.data[slice(*fde.program)] if fde else b""
     if len(code) <= SMALL or (bytes([DEF_CFA_REGISTER, 6]) in program and AT_FRAME.search(code)):

@@ -48,9 +48,8 @@ def follow_table(old: OldInstructions, table: Table, user: Instruction) -> Uses:
     while pending and not uses.leak:
         state = pending.popleft()
         is_settled = uses.is_dispatched and uses.bound >= table.edited
-        if state in seen or (
-            is_settled and (not state.is_sure or (state.content, table.entry_size) == (TABLE, 4))
-        ):
+        is_moot = not state.is_sure or (state.content == TABLE and table.entry_size == 4)
+        if state in seen or (is_settled and is_moot):
             continue
         seen.add(state)
         if state.address == ANY_CASE:
@@ -86,11 +85,8 @@ def _load(
     is_sure: bool,
 ) -> bool:
     memory = here.operation.operands[-1]
-    if (
-        here.mnemonic not in ("jmp", "mov", "movsxd")
-        or not isinstance(memory, Memory)
-        or memory.size != table.entry_size
-    ):
+    is_load = here.mnemonic in ("jmp", "mov", "movsxd")
+    if not is_load or not isinstance(memory, Memory) or memory.size != table.entry_size:
         return False
     if memory.scale == table.entry_size and uses.bound < table.edited:
         uses.bound = max(uses.bound, _checked_bound(old, here, memory))
@@ -103,7 +99,8 @@ def _load(
 def _step(
     old: OldInstructions, table: Table, uses: Uses, pending: deque[State], state: State
 ) -> None:
-    here, (_, place, content, is_sure) = old.at(state.address), state
+    address, place, content, is_sure = state
+    here = old.at(address)
     mnemonic, operands = here.mnemonic, here.operation.operands
     if isinstance(place, Register):
         is_read, is_written = (bool(mask >> place.number & 1) for mask in here.operation[2:4])
@@ -113,6 +110,7 @@ def _step(
     is_summand = isinstance(place, Register) and any(
         isinstance(o, Memory) and place.number in o[:2] for o in operands
     )
+    is_sum = _place_of(here.second) if mnemonic == "add" else mnemonic == "lea" and is_summand
     if not is_read:
         pass
     elif mnemonic in ("mov", "movsxd") and _place_of(here.second) == place:
@@ -122,9 +120,7 @@ def _step(
     elif mnemonic == "jmp" and content == LABEL and not is_summand:
         uses.is_dispatched = True
         return
-    elif content != LABEL and (
-        (mnemonic == "add" and _place_of(here.second)) or (mnemonic == "lea" and is_summand)
-    ):
+    elif content != LABEL and is_sum:
         uses.is_dispatched |= content == TABLE and table.entry_size == 4
         if content == ENTRY or table.entry_size == 8:
             _put(uses, pending, here, LABEL if content == ENTRY else TABLE, is_sure)
@@ -149,9 +145,8 @@ def _go_on(
     table: Table, uses: Uses, pending: deque[State], state: State, here: Instruction
 ) -> None:
     number = state.place.number if isinstance(state.place, Register) else None
-    if (here.mnemonic == "call" and number in regs.ARGUMENTS) or (
-        here.mnemonic == "ret" and number == regs.RAX
-    ):
+    is_argument = here.mnemonic == "call" and number in regs.ARGUMENTS
+    if is_argument or (here.mnemonic == "ret" and number == regs.RAX):
         _misuse(table, uses, state)
     if here.mnemonic == "call":
         following = [here.end] * (number not in regs.RESULTS)
@@ -181,27 +176,19 @@ def _checked_bound(old: OldInstructions, load: Instruction, memory: Memory) -> i
         )
         is_copy = here.mnemonic in ("mov", "movzx", "movsxd") and isinstance(target, Register)
         if here.mnemonic in ("ja", "jae") and compared:
-            for place in (
-                compared[0],
-                *(p for p, origin in equals.items() if origin == compared[0]),
-            ):
+            copies = (place for place, origin in equals.items() if origin == compared[0])
+            for place in (compared[0], *copies):
                 limits[place] = compared[1] + (here.mnemonic == "ja")
         elif here.mnemonic == "cmp":
             compared = (target, source) if isinstance(source, int) else None
             equals.clear()
         elif not here.mnemonic.startswith(("j", "mov", "lea")):
             compared = None
-        inherited = limits.get(
-            source, 256 if here.mnemonic == "movzx" and getattr(here.second, "size", 0) == 1 else 0
-        )
-        origin, changed = (
-            equals.get(source, source),
-            here.operation.writes | -(here.mnemonic == "call"),
-        )
+        is_byte = here.mnemonic == "movzx" and getattr(here.second, "size", 0) == 1
+        inherited = limits.get(source, 256 * is_byte)
+        origin = equals.get(source, source)
         for known in (limits, equals):
-            for place in [
-                p for p in known if isinstance(p, Register | Memory) and _mask(p) & changed
-            ]:
+            for place in [place for place in known if _mask(place) & here.operation.writes]:
                 del known[place]
         if is_copy:
             equals[target] = origin
@@ -209,5 +196,8 @@ def _checked_bound(old: OldInstructions, load: Instruction, memory: Memory) -> i
     return limits.get(Register(memory.indexer, 8), 0)
 
 
-def _mask(place: Place) -> int:
-    return sum({1 << n for n in (place[:2] if isinstance(place, Memory) else place[:1]) if n >= 0})
+def _mask(operand: Operand) -> int:
+    """The registers that it names."""
+    if isinstance(operand, Memory):
+        return sum({1 << number for number in operand[:2] if number >= 0})
+    return 1 << operand.number if isinstance(operand, Register) else 0

@@ -31,6 +31,7 @@ class StackUse(NamedTuple):
     unsettles: Bools  # It changes %rsp by an amount that the code does not show.
     switches: Bools  # It gives %rsp a value that need not be of this stack.
     sets_frame: Bools  # It copies %rsp to %rbp.
+    stack_copy: Ints  # One more than the number of the register that it copies %rsp to, or 0.
     stack_offset: Ints  # From %rsp, of what it reads, writes or takes the address of.
     frame_offset: Ints  # The same from %rbp.
     stores: Bools  # It writes its operand.
@@ -51,6 +52,16 @@ def find_stack_use(data: bytes, offsets: Ints, code: Instructions) -> StackUse:
     is_other[rows] = False
     use.stack_offset[is_other] = use.frame_offset[is_other] = NO_OFFSET
     return use
+
+
+def read_bases(data: bytes, offsets: Ints, code: Instructions) -> tuple[Ints, Ints]:
+    """The base register of each memory operand that has a displacement, or -1; and that."""
+    byte, word, at = np.frombuffer(data, np.uint8), windows(data, "<i4"), offsets + code.modrm
+    mode, has_sib = byte[at] >> 6, byte[at] & 7 == RSP
+    base = byte.take(at + has_sib, mode="clip") & 7 | (code.rex & 1) << 3
+    after = np.minimum(at + 1 + has_sib, len(word) - 1)
+    number = np.where(mode == 1, byte[after].view(np.int8), word[after]).astype(np.int64)
+    return np.where((code.modrm > 0) & (mode > 0) & (mode < 3), base, -1), number
 
 
 def _find_use(data: bytes, offsets: Ints, code: Instructions) -> StackUse:
@@ -96,6 +107,7 @@ def _find_use(data: bytes, offsets: Ints, code: Instructions) -> StackUse:
         unsettles=unsettles,
         switches=unsettles & ~is_local,
         sets_frame=copies & (target == RBP),
+        stack_copy=(target + 1) * copies,
         stack_offset=np.select(
             [on_stack & ~changes & ~is_fence, pops | copies], [number, 0], NO_OFFSET
         ),

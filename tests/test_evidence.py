@@ -24,7 +24,7 @@ from bolt_py.lift.liveness import FlagLiveness
 from bolt_py.optimizer import arrangement, functions
 from bolt_py.optimizer.passes import clone_tables
 from bolt_py.results import CheckResult
-from bolt_py.safety import calls, entries, inlining, moves, permits, pointers, tables
+from bolt_py.safety import calls, conventions, entries, inlining, moves, permits, pointers, tables
 
 LINKS = {"pie": ["-fPIE", "-pie"], "fixed": ["-fno-pie", "-no-pie", "-Wl,--emit-relocs"]}
 SOURCE = PROGRAMS / "tempting.c"
@@ -174,6 +174,13 @@ def test_a_callee_that_may_return_elsewhere_is_not_inlined(refused, monkeypatch)
 def test_an_inlined_call_takes_no_register_that_is_in_use(refused, monkeypatch):
     monkeypatch.setattr(inlining, "find_free_register", lambda *_: RAX)
     refused("calls_sparing: .* overwrites a register that may be in use", ".*sparing")
+
+
+def test_a_guard_overwrites_no_argument(tmp_path, monkeypatch):
+    program = build(HAZARDS / "callee_takes_r11.c", tmp_path / "app", "-fPIE", "-pie")
+    monkeypatch.setattr(conventions, "passes_r11", lambda _: False)
+    with pytest.raises(VerificationError, match="the guard overwrites an argument"):
+        optimize(program)
 
 
 def test_a_file_for_shadow_stacks_moves_without_inlining(tmp_path, monkeypatch):

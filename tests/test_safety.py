@@ -157,6 +157,7 @@ CALLEES = {
     "skips": ("addq $4, (%rsp); ret", inlining.may_return_elsewhere),
     "jumps_by_return": ("push %rdi; ret", inlining.may_return_elsewhere),
     "switches_stacks": ("mov %rdi, %rsp; ret", inlining.may_return_elsewhere),
+    "may_clone": ("syscall; ret", inlining.may_return_elsewhere),
     "is_walked": ("call walks; ret", inlining.may_return_elsewhere),
     "bare_callee": (LONG, inlining.has_no_unwind_rows),
     "catches": (
@@ -182,7 +183,7 @@ FREE_REGISTERS = {
 }
 GUARDS = {
     "guardable": ("mov (%rdi), %rax; call *8(%rax); test %eax, %eax; sete %al; ret", True),
-    "calls_through_r11": ("call *%r11; ret", False),
+    "calls_through_r11": ("mov %rdi, %r11; call *%r11; ret", False),
     "passes_r11": ("mov $1, %r11d; call *%rax; ret", False),
     "reads_r11_after": ("call *%rax; jmp 1f; ud2; 1: mov %r11, %rax; ret", False),
     "reads_flags_after": ("call *%rax; sete %al; ret", False),
@@ -247,10 +248,11 @@ def test_an_ordered_function_moves_if_no_program_counter_is_seen(tmp_path):
     assert reason(Assembled(tmp_path, functions, *PIE), "ordered") is None
 
 
-def test_nothing_moves_if_a_handler_orders_a_program_counter_against_etext(tmp_path):
+@pytest.mark.parametrize("bound", ["etext", "end"])
+def test_nothing_moves_if_a_handler_orders_against_a_last_bound(bound, tmp_path):
     functions = {
         "installs": "lea handler(%rip), %rax; mov %rax, (%rsi); call sigaction@PLT; ret",
-        "handler": "lea etext(%rip), %rax; cmp 0xa8(%rdx), %rax; seta %al; ret",
+        "handler": f"lea {bound}(%rip), %rax; cmp 0xa8(%rdx), %rax; seta %al; ret",
         "ordinary": LONG,
     }
     assert reason(Assembled(tmp_path, functions, *PIE), "ordinary") == Reason.ORDERED
@@ -325,7 +327,18 @@ def test_which_register_is_free_at_an_entry(app, name):
 @pytest.mark.parametrize("name", GUARDS)
 def test_which_indirect_calls_may_be_guarded(app, name):
     caller = app.lift(name)
-    assert inlining.may_guard_call(caller, *caller.calls) == GUARDS[name][1]
+    assert inlining.may_guard_call(app.permits, caller, *caller.calls) == GUARDS[name][1]
+
+
+@pytest.mark.parametrize(
+    ("other", "is_free"),
+    [("mov %rdi, %r11; lea 1(%r11), %rax; ret", True), ("lea 1(%r11), %rax; ret", False)],
+)
+def test_r11_is_not_free_if_any_function_takes_an_argument_in_it(other, is_free, tmp_path):
+    app = Assembled(tmp_path, {"forwards": "call *(%rsi); ret", "other": other}, *PIE)
+    caller = app.lift("forwards")
+    assert inlining.may_guard_call(app.permits, caller, *caller.calls) == is_free
+    assert (inlining.find_free_register(app.permits, caller) is not None) == is_free
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,7 @@ def follow_stack(
     level = np.minimum(depth, UNKNOWN // 2)
     odd = ((code.kind == x86.RET) & (depth != 0)) | ((aims >= 0) & (level != level[aims]))
     odd |= use.switches | ((use.restores | use.unsettles) & ~has_frame[owner])
+    odd |= code.is_system_call  # After `clone`, it goes on with another stack.
     runs_on = (code.kind == x86.PLAIN) & ~code.is_trap & ~use.restores & ~use.unsettles
     after = np.minimum(depth + use.growth, UNKNOWN // 2)
     odd[:-1] |= runs_on[:-1] & (owner[:-1] == owner[1:]) & (after[:-1] != level[1:])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bolt_py.arch.x86 import decode as x86
+from bolt_py.arch.x86.conventions import find_r11_uses
 from bolt_py.arch.x86.stack import WORD
 from bolt_py.arrays import Bools, Ints, windows
 from bolt_py.elf.binary import Binary
@@ -25,6 +26,7 @@ class Trait(IntFlag):
     NAMES_PC_FIELD = 32  # It uses the offset at which a signal's context has the program counter.
     WALKS_FRAMES = 64  # It reads the saved frame pointer, or lets others.
     HAS_PATHS = 128  # Only a walk along its paths shows whether it reaches a return address.
+    MAY_TAKE_R11 = 256  # Its first instruction that names %r11 may read it.
 
 
 class Traits(NamedTuple):
@@ -67,6 +69,7 @@ def find_traits(
         Trait.HAS_PATHS: has_paths & ~unsound,
         Trait.BALANCED: stack.is_balanced,
         Trait.DEAD_END: ~anywhere(leaves) & ~unsound,
+        Trait.MAY_TAKE_R11: anywhere(_first_reads_of_r11(binary, code, owner)) & ~unsound,
         Trait.NAMES_PC_FIELD: anywhere(_names_pc_field(binary, code)),
     }
     is_sound = ~unsound[owner]
@@ -77,6 +80,13 @@ def find_traits(
         code.address[stack.touches & is_sound],
         stack.depths[(code.kind == x86.CALL) & is_sound],
     )
+
+
+def _first_reads_of_r11(binary: Binary, code: x86.Instructions, owner: Ints) -> Ints:
+    rows = np.flatnonzero(code.rex & 7)
+    names, reads = find_r11_uses(binary.data, binary.offsets_of(code.address[rows]), code[rows])
+    rows, reads = rows[names], reads[names]
+    return np.asarray(rows[reads & (np.diff(owner[rows], prepend=-1) != 0)])
 
 
 def _names_pc_field(binary: Binary, code: x86.Instructions) -> Ints:

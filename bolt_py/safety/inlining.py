@@ -87,6 +87,7 @@ def find_free_register(permits: Permits, callee: Function) -> int | None:
                         mnemonic in ("call", "jmp")
                         and isinstance(target, Memory)
                         and target.indexer < 0
+                        and not permits.passes_r11
                     )
                     free &= ~waiting | is_unseen_call << R11  # The ABI does hold there.
                     break
@@ -110,10 +111,10 @@ def _run_from(permits: Permits, known: Function, address: int) -> Iterator[tuple
         address += len(code)
 
 
-def may_guard_call(caller: Function, row: int) -> bool:
+def may_guard_call(permits: Permits, caller: Function, row: int) -> bool:
     """The guard uses %r11 and the flags, so the caller must have nothing in them."""
     (operand,) = caller.operation(row).operands
-    if not isinstance(operand, Register | Memory) or operand.size != 8:
+    if permits.passes_r11 or not isinstance(operand, Register | Memory) or operand.size != 8:
         return False
     block = caller.blocks[caller.block_numbers[row]]
     for before in range(row, block.first_index - 1, -1):

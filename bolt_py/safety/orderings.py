@@ -26,7 +26,7 @@ from bolt_py.safety.ranges import Range
 from bolt_py.safety.return_addresses import ReturnUses
 from bolt_py.safety.trap_handlers import Handlers
 
-MAX_STEPS = 100  # Instructions along which an address is followed.
+MAX_STEPS = 64  # Instructions along which an address is followed.
 MAX_SPAN = 256 << 10  # Bytes between two bounds for a program counter.
 MAX_ROW_HEAD = 32  # Bytes from one column that code refers to, to the next.
 MAX_POINTERS = 8  # Into a table, that are derived from its address.
@@ -65,7 +65,8 @@ def ordered_code(
         for address, roles in found.items():
             if finds[user] or set(roles.values()) != {Role.EQUATED}:
                 yield address, address + 1, Pin(Reason.ORDERED, min(roles))
-        yield from _enclosed_code(program, found, handlers.reads_context[user])
+        yield from _enclosed_code(found)
+    yield from _code_below_last_bound(neighbours, handlers)
     yield from _ordered_tables(neighbours, is_near)
 
 
@@ -142,16 +143,23 @@ def _role_in(program: Program, step: Step) -> Role | None:
     return Role.EQUATED
 
 
-def _enclosed_code(program: Program, found: Roles, is_handler: bool) -> Iterator[Range]:
+def _enclosed_code(found: Roles) -> Iterator[Range]:
     """An upper bound is ordered against the value, or has the lower one subtracted from it."""
     bounds = sorted(at for at, roles in found.items() if set(roles.values()) != {Role.EQUATED})
     for low, high in pairwise(bounds):
         is_upper = Role.ORDERED in found[high].values() or found[low].keys() & found[high].keys()
         if is_upper and high - low <= MAX_SPAN:
             yield low, high, Pin(Reason.ORDERED, min(found[high]))
-    etext = program.binary.code_areas[-1].end
-    if is_handler and etext in bounds:  # Every copy would lie beyond it.
-        yield 0, etext, Pin(Reason.ORDERED, min(found[etext]))
+
+
+def _code_below_last_bound(neighbours: Neighbours, handlers: Handlers) -> Iterator[Range]:
+    """A handler may test whether a trap is the program's own. Every copy lies beyond `end`."""
+    program, uses = neighbours.program, neighbours.uses_by(handlers.reads_context)
+    etext, last = program.binary.code_areas[-1].end, program.binary.loads[-1]
+    is_bound = (uses.target == etext) | (uses.target >= last.address + last.memory_size)
+    for first in _first_steps(program, uses[is_bound & (uses.use == TAKEN)]):
+        if any(_role_in(program, step) for step in _steps_from(program, first)):
+            yield 0, etext, Pin(Reason.ORDERED, first.address)
 
 
 def _ordered_tables(neighbours: Neighbours, is_near: Bools) -> Iterator[Range]:

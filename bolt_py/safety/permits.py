@@ -16,7 +16,7 @@ from bolt_py.lift.program import Program
 from bolt_py.lift.stored_labels import Links
 from bolt_py.lift.survey import READ, TAKEN
 from bolt_py.lift.traits import Trait
-from bolt_py.safety import orderings, ranges, trap_handlers
+from bolt_py.safety import conventions, orderings, ranges, trap_handlers
 from bolt_py.safety.neighbours import Neighbours
 from bolt_py.safety.return_addresses import ReturnUses
 from bolt_py.safety.trap_handlers import Handlers
@@ -38,6 +38,7 @@ class Permits:
     proven_personalities: frozenset[int]  # They are used with a table of call sites.
     allocators: frozenset[int]
     has_skipping_pointer: bool  # An indirect call may return past what follows it.
+    passes_r11: bool  # An indirect call may have an argument in it.
     has_shadow_stack: bool
 
 
@@ -61,6 +62,7 @@ def find_permits(program: Program) -> Permits:
         personalities,
         frozenset(int(symbols.values[i]) for i in exported if is_allocator(symbols.name(i))),
         returns.has_skipping_pointer(),
+        conventions.passes_r11(program),
         _has_shadow_stack(program),
     )
 

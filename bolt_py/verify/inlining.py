@@ -149,7 +149,22 @@ def _read_guard(flow: Flow, old: OldInstructions, piece: int, call: Instruction)
             raise subject.error_at(start, "the guard overwrites a register that is in use")
         if operation.writes >> R11 & 1 or operation.mnemonic in ("call", *ENDS_FLOW):
             break
-    return flow.redirected.get(value, value)
+    callee = flow.redirected.get(value, value)
+    if shape[0] == "lea" and _takes_r11(old, callee):
+        raise subject.error_at(start, "the guard overwrites an argument of its callee")
+    return callee
+
+
+def _takes_r11(old: OldInstructions, entry: int) -> bool:
+    here = old.at(entry)
+    for _ in range(LOOK_AHEAD):
+        is_base = isinstance(here.second, Memory) and R11 in here.second[:2]
+        if here.mnemonic in ("mov", "lea", "add") and is_base:
+            return True
+        if here.operation.writes >> R11 & 1 or here.mnemonic in ("call", *ENDS_FLOW):
+            break
+        here = old.at(here.end)
+    return False
 
 
 def _is_overwritten_first(old: OldInstructions, entry: int, register: int) -> bool:

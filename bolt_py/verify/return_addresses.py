@@ -48,6 +48,7 @@ def walk_stack(old: OldInstructions, entry: int) -> StackWalk:
                 walk.touch = address
                 if not walk.use and _is_more_than_read(old, here):
                     walk.use = address
+            walk.is_regular &= here.mnemonic != "syscall"  # It may come back on another stack.
             if here.end == end and depth == 0 and _runs_on(here):
                 walk.tail_calls.add(end)
             if here.operation.writes >> RSP & 1 and here.mnemonic not in ("call", "ret"):

@@ -71,6 +71,10 @@ class Instructions:
     def is_trap(self) -> Bools:
         return np.asarray(_IS_TRAP[self.id])
 
+    @property
+    def is_system_call(self) -> Bools:
+        return np.asarray(self.id == x86_const.X86_INS_SYSCALL)
+
     def __getitem__(self, index: slice | Ints) -> "Instructions":
         return Instructions(*(getattr(self, name)[index] for name in _COLUMNS))
 

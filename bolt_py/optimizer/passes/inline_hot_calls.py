@@ -51,7 +51,7 @@ def _inline_into(
         if row is None or not (node := node_of.get(function.block_numbers[row])):
             continue
         callee, counts = setting.functions[inlining.call.callee]
-        if _fits(body, function, row, callee, inlining):
+        if _fits(body, function, row, inlining, setting):
             body.instances.append(
                 Instance(callee, counts, inlining.share, context, inlining.call.site)
             )
@@ -59,10 +59,11 @@ def _inline_into(
     return [each for node in nodes for each in (node, *added.get(node, ()))]
 
 
-def _fits(body: Body, caller: Function, row: int, callee: Function, inlining: Inlining) -> bool:
+def _fits(body: Body, caller: Function, row: int, inlining: Inlining, setting: "Setting") -> bool:
     """The profile may be wrong about the call, and one FDE has one personality routine."""
+    callee, permits = setting.functions[inlining.call.callee][0], setting.permits
     if inlining.call.is_guarded:
-        is_call = caller.kinds[row] == x86.INDIRECT_CALL and may_guard_call(caller, row)
+        is_call = caller.kinds[row] == x86.INDIRECT_CALL and may_guard_call(permits, caller, row)
     else:
         is_call = caller.kinds[row] == x86.CALL and caller.targets[row] == callee.start
     returns = caller.addresses[row] + caller.sizes[row] in caller.positions

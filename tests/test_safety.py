@@ -95,7 +95,7 @@ MOVES = {
         Reason.PRIVATE_LSDA,
     ),
     "measured": (LONG, Reason.MEASURED),
-    "marker": (LONG, Reason.ORDERED),
+    "marker": (LONG, None),
     "measures": ("lea marker(%rip), %rax; lea measured(%rip), %rdx; sub %rdx, %rax; ret", None),
     "relocated": ("movabs $main, %rax; ret", Reason.LOADER_WRITES),
     "takes_blob": ("lea blob(%rip), %rax; ret", None),

@@ -45,6 +45,10 @@ class Role(Enum):
     EQUATED = auto()
     ORDERED = auto()
     SUBTRACTED = auto()
+    REDUCED = auto()  # Something is subtracted from it.
+
+
+MEASURING = frozenset([Role.ORDERED, Role.SUBTRACTED])
 
 
 def ordered_code(
@@ -63,7 +67,7 @@ def ordered_code(
         finds = is_near
     for user, found in _find_roles(neighbours, is_near).items():
         for address, roles in found.items():
-            if finds[user] or set(roles.values()) != {Role.EQUATED}:
+            if finds[user] or not MEASURING.isdisjoint(roles.values()):
                 yield address, address + 1, Pin(Reason.ORDERED, min(roles))
         yield from _enclosed_code(found)
     yield from _code_below_last_bound(neighbours, handlers)
@@ -133,7 +137,8 @@ def _role_in(program: Program, step: Step) -> Role | None:
     if step.holder not in step.operation.operands:
         return None
     if step.mnemonic in ("sub", "neg", "not") and step.reads:
-        return Role.SUBTRACTED
+        is_first = step.mnemonic == "sub" and step.target == step.holder
+        return Role.REDUCED if is_first else Role.SUBTRACTED
     if step.mnemonic != "cmp" or (isinstance(step.source, int) and step.source != step.holder):
         return None
     for _ in range(FLAG_STEPS):
@@ -204,4 +209,4 @@ def _is_ordered_word(program: Program, load: Step) -> bool:
     if load.mnemonic == "mov" and not load.copies:
         return False
     roles = (_role_in(program, step) for step in _steps_from(program, load))
-    return any(role in (Role.ORDERED, Role.SUBTRACTED) for role in roles)
+    return not MEASURING.isdisjoint(roles)

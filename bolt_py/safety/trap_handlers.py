@@ -222,6 +222,17 @@ def _pair_up(places: list[int], targets: list[int], gap: int) -> Iterator[list[i
         row += 1 + is_pair
 
 
+def _find_anchors(neighbours: Neighbours, handlers: Handlers) -> list[int]:
+    """What a handler's distances may count from. That is never a string, or another table."""
+    binary, words = neighbours.program.binary, neighbours.program.pointers.words
+    uses = neighbours.uses_by(handlers.reads_context)
+    loaded = words.target[np.isin(words.place, uses.target)]
+    anchors = distinct(uses.target[uses.use == TAKEN], loaded, ints([binary.loads[0].address]))
+    constants = [area for area in data_areas(binary) if not area.flags & SHF_WRITE]
+    found: list[int] = anchors[~within(constants, anchors)][:MAX_ANCHORS].tolist()
+    return found
+
+
 def labels_that_handlers_see(neighbours: Neighbours, handlers: Handlers) -> Links:
     """Every reading of every word that such a handler refers to, and any whole address."""
     program = neighbours.program
@@ -229,15 +240,12 @@ def labels_that_handlers_see(neighbours: Neighbours, handlers: Handlers) -> Link
     starts, ends = _objects_of(neighbours, handlers)
     places = spread(starts, np.maximum(0, ends - starts - 3))
     values = windows(binary.data, "<i4")[binary.offsets_of(places, 4)].astype(np.int64)
-    anchors = distinct(neighbours.taken_by(handlers.reads_context), ints([binary.loads[0].address]))
-    # No table counts from a string, or from another table.
-    constants = [area for area in data_areas(binary) if not area.flags & SHF_WRITE]
-    anchors = anchors[~within(constants, anchors)][:MAX_ANCHORS]
     readings = [] if binary.is_position_independent else [(places, values)]
     is_word = (places % 4 == 0) & (values != 0)
     places, values = places[is_word], values[is_word]
+    anchors = _find_anchors(neighbours, handlers)
     own_starts = starts[find_range(starts, ends, places)]
-    readings += [(places, origin + values) for origin in (places, own_starts, *anchors.tolist())]
+    readings += [(places, origin + values) for origin in (places, own_starts, *anchors)]
     pairs = [(words.place, words.target)]
     for sources, targets in readings:
         hits = np.flatnonzero(program.survey.is_instruction(targets))

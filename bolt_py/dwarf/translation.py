@@ -121,7 +121,7 @@ class MovedCode:
                 runs.append(Run(old, old + size, new, end))
             elif kind == maps.JUMP and old_kind != x86.JMP:
                 runs.append(Run(old, old + 1, new, end, is_added=True))
-            elif kind == maps.GUARD:
+            elif kind in (maps.GUARD, maps.CASE):
                 runs.append(Run(old, old + 1, new, end))
             # A caller's variables are looked up at the call's last byte, and compilers end the
             # locations that a call destroys just before it.

@@ -33,11 +33,12 @@ class Piece(IntEnum):
     RETURN = 7  # For the old `ret` of an inlined callee: drops the return address.
     GUARD = 8  # Before the old indirect call or table load: a comparison and a conditional jump.
     DISPATCH = 9  # The old load from a jump table, made from a clone of the table.
-    COUNTER = 10  # Counts, before the old instruction. It and the rest are of instrumented files.
-    LOOKUP = 11  # Before the old indirect jump: seeks its target in a hash table.
-    TABLE = 12  # Such a hash table, which is data.
-    LANDING = 13  # Restores the registers after a lookup has found the old address.
-    RUNTIME = 14  # The start-up code. Its old address means nothing.
+    CASE = 10  # Before the old indirect jump: compares its target with one label, and branches.
+    COUNTER = 11  # Counts, before the old instruction. It and the rest are of instrumented files.
+    LOOKUP = 12  # Before the old indirect jump: seeks its target in a hash table.
+    TABLE = 13  # Such a hash table, which is data.
+    LANDING = 14  # Restores the registers after a lookup has found the old address.
+    RUNTIME = 15  # The start-up code. Its old address means nothing.
 
 
 class Patch(IntEnum):
@@ -63,7 +64,7 @@ class Evidence(IntEnum):
 
 # Looking a member up in its class is slow in a loop.
 COPY, BRANCH, JUMP, GOT_CALL, PADDING, ENTER, RESUME, RETURN, GUARD, DISPATCH = list(Piece)[:10]
-COUNTER, LOOKUP, TABLE, LANDING, RUNTIME = list(Piece)[10:]
+CASE, COUNTER, LOOKUP, TABLE, LANDING, RUNTIME = list(Piece)[10:]
 ENTRY, DISPLACEMENT, TABLE_ENTRY, POINTER, IMMEDIATE = Patch
 PATCH_SIZES = (5, 4, 4, 8, 4)
 
@@ -84,9 +85,8 @@ class AddressMap:
     parts: Ints = field(default_factory=_no_pairs)  # Rows of an entry, and a cold part of it.
     overwritten: bytes = b""  # What each entry patch replaced. Version 1 lacks it.
     input_build_id: bytes = b""  # As is the next: recordings name the input by these.
-    input_code: Ints = field(
-        default_factory=lambda: np.zeros((0, 3), np.int64)
-    )  # Rows of file offset, address, size.
+    # Rows of file offset, address and size.
+    input_code: Ints = field(default_factory=lambda: np.zeros((0, 3), np.int64))
     version: int = VERSION
 
     @property

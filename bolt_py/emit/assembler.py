@@ -7,7 +7,7 @@ from typing import Any
 from bolt_py.arch.x86.decode import ENDBR64
 from bolt_py.arch.x86.encode import ALWAYS, branch_opcode, padding
 from bolt_py.arch.x86.snippets import Snippet
-from bolt_py.elf.address_map import BRANCH, COPY, GUARD, JUMP, LOOKUP, PADDING, Piece
+from bolt_py.elf.address_map import BRANCH, CASE, COPY, GUARD, JUMP, LOOKUP, PADDING, Piece
 from bolt_py.elf.binary import Binary
 from bolt_py.emit.fragment import Fragment
 from bolt_py.emit.frames import Placed, describe_fragment
@@ -190,7 +190,7 @@ class Assembler:
             else:
                 code += branch_opcode(detail[0], size > SHORT_SIZE)
                 code += self._aim(fragment, detail[1], offset + size, size, fixups)
-                continues = kind == GUARD
+                continues = kind in (GUARD, CASE)
             if continues:
                 rows[-3] += size
             elif size:

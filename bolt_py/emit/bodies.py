@@ -7,10 +7,21 @@ from bolt_py.elf import address_map as maps
 from bolt_py.elf.binary import Binary
 from bolt_py.emit.assembler import Assembler
 from bolt_py.emit.fragment import Fragment
-from bolt_py.ir.body import Body, CallGuard, Copy, Dispatch, Edge, Enter, GotCall, Node, Step
+from bolt_py.ir.body import (
+    Body,
+    CallGuard,
+    CaseTest,
+    Copy,
+    Dispatch,
+    Edge,
+    Enter,
+    GotCall,
+    Node,
+    Step,
+)
 from bolt_py.ir.fixups import Fixup, FixupKind, Space
 
-ABS32 = FixupKind.ABS32
+ABS32, REL32 = FixupKind.ABS32, FixupKind.REL32
 
 
 def write_body(
@@ -64,7 +75,8 @@ class _Writer:
             else:
                 self._write_step(node, step)
         if node.taken:
-            out.branch(node.condition, self._target(node.taken), block.last)
+            kind = maps.CASE if node.steps and type(node.steps[-1]) is CaseTest else maps.BRANCH
+            out.branch(node.condition, self._target(node.taken), block.last, kind)
         if node.needs_jump and (edge := node.onward):
             origin = node.function.origin_after(block)
             if edge.node and (edge.node.resumes or edge.node.context != node.context):
@@ -80,9 +92,12 @@ class _Writer:
             slot = Fixup(Space.OLD, step.slot)
             out.insert(maps.GOT_CALL, snippets.through_slot(step.is_tail), step.site, [slot])
         elif isinstance(step, Enter):
-            kind = ABS32 if step.register is None else FixupKind.REL32
-            resume = Fixup(Space.LABEL, self._labels[step.resume], kind)
-            out.insert(maps.ENTER, snippets.push_address(step.register), step.site, [resume])
+            is_low = self._has_low_addresses
+            push = snippets.push_immediate() if is_low else snippets.push_address(step.register)
+            resume = Fixup(Space.LABEL, self._labels[step.resume], ABS32 if is_low else REL32)
+            out.insert(maps.ENTER, push, step.site, [resume])
+        elif isinstance(step, CaseTest):
+            self._write_case_test(node, step)
         elif isinstance(step, CallGuard):
             self._write_call_guard(node, step)
         elif isinstance(step, Dispatch):
@@ -90,16 +105,18 @@ class _Writer:
         else:
             out.insert(maps.RETURN, snippets.drop_word(), step[0])
 
+    def _write_case_test(self, node: Node, test: CaseTest) -> None:
+        operand, _ = _operand_of(node, test.site)
+        register, held = test.borrowed or (None, 0)
+        fixups = [test.label, Fixup(Space.OLD, held)] if test.borrowed else [test.label]
+        self._out.insert(maps.CASE, snippets.compare_target(operand, register), test.site, fixups)
+
     def _write_call_guard(self, node: Node, guard: CallGuard) -> None:
-        row, is_immediate = node.function.positions[guard.site], self._has_low_addresses
-        (operand,) = node.function.operation(row).operands
-        assert isinstance(operand, Register | Memory)
-        fixups = [Fixup(Space.POINTER, guard.callee, ABS32 if is_immediate else FixupKind.REL32)]
-        if isinstance(operand, Memory) and operand.base == RIP:
-            fixups.insert(not is_immediate, Fixup(Space.OLD, node.function.targets[row]))
-        self._guard(
-            snippets.compare_callee(operand, is_immediate), fixups, snippets.NOT_EQUAL, guard
-        )
+        operand, fixups = _operand_of(node, guard.site)
+        is_low = self._has_low_addresses
+        callee = Fixup(Space.POINTER, guard.callee, ABS32 if is_low else REL32)
+        fixups = [*fixups, callee] if is_low else [callee, *fixups]
+        self._guard(snippets.compare_callee(operand, is_low), fixups, snippets.NOT_EQUAL, guard)
 
     def _write_dispatch(self, node: Node, dispatch: Dispatch) -> None:
         memory, table, row = (
@@ -132,3 +149,12 @@ class _Writer:
     ) -> None:
         self._out.insert(maps.GUARD, compare, step.site, fixups)
         self._out.branch(condition, self._labels[step.otherwise], step.site, maps.GUARD)
+
+
+def _operand_of(node: Node, site: int) -> tuple[Register | Memory, list[Fixup]]:
+    """Of an indirect call or jump, with a fixup if it counts from %rip."""
+    row = node.function.positions[site]
+    (operand,) = node.function.operation(row).operands
+    assert isinstance(operand, Register | Memory)
+    from_rip = isinstance(operand, Memory) and operand.base == RIP
+    return operand, [Fixup(Space.OLD, node.function.targets[row])] * from_rip

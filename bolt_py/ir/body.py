@@ -7,6 +7,7 @@ from typing import NamedTuple
 from bolt_py.arch.x86 import decode as x86
 from bolt_py.arch.x86.encode import invert
 from bolt_py.arch.x86.operands import Memory
+from bolt_py.ir.fixups import Fixup
 from bolt_py.ir.function import Function, Table
 
 CACHE_LINE = 64
@@ -38,7 +39,7 @@ class GotCall(NamedTuple):
 
 
 class Enter(NamedTuple):
-    """An inlined call: it pushes the address of `resume`, by way of a free register if need be."""
+    """An inlined call: it pushes the address of `resume`, through a free register if any."""
 
     site: int
     resume: "Node"
@@ -47,6 +48,14 @@ class Enter(NamedTuple):
 
 class Return(NamedTuple):
     site: int
+
+
+class CaseTest(NamedTuple):
+    """Compares the target of an indirect jump with a label. Its node branches on the result."""
+
+    site: int
+    label: Fixup
+    borrowed: tuple[int, int] | None  # A register to compare with, and the address that it holds.
 
 
 class CallGuard(NamedTuple):
@@ -67,7 +76,7 @@ class Dispatch(NamedTuple):
     otherwise: "Node"
 
 
-Step = Copy | GotCall | Enter | Return | CallGuard | Dispatch
+Step = Copy | GotCall | Enter | Return | CaseTest | CallGuard | Dispatch
 
 
 @dataclass

@@ -150,6 +150,10 @@ class Function:
         offsets = self._offsets
         return read_operation(self.code[offsets[row] : offsets[row + 1]])
 
+    def row_at_offset(self, offset: int) -> int:
+        """The instruction that holds a byte of `code`."""
+        return bisect_right(self._offsets, offset) - 1
+
     def row_before(self, end: int) -> int:
         """The instruction that ends at an address."""
         return self.positions[next(at for at in count(end - 1, -1) if at in self.positions)]

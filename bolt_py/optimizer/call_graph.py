@@ -17,13 +17,10 @@ import networkx as nx
 from bolt_py.ir.reasons import Pin, Reason
 
 MAX_DEPTH = 4
-BULK_SHARE, MAX_RAISE = 0.8, 12  # Of the calls that could go; and of the least gain for that.
 MAX_ADDED_BYTES = 8000  # To one function.
-SITE_BYTES, GUARD_BYTES = 14, 20  # What a site costs besides its callee's blocks.
-DOMINANT_SHARE, DOMINANT_DISCOUNT = (
-    0.9,
-    10,
-)  # With that share of its calls, a callee's copy turns cold.
+SITE_BYTES, GUARD_BYTES, SPILL_BYTES = 14, 20, 18  # What a site costs besides its callee's blocks.
+SPILL_WORTH = 0.6  # Of what an inlined call saves, so much remains if the push must spill.
+DOMINANT_SHARE, DOMINANT_DISCOUNT = 0.9, 10  # With that share of its calls, a copy turns cold.
 
 
 class Call(NamedTuple):
@@ -40,7 +37,22 @@ class Callee(NamedTuple):
     size: int
     entries: int
     register: int | None  # Free at its entry.
-    needs_guard: bool  # It has none, and only the guard of an indirect call frees one.
+    must_spill: bool  # The push needs a register, and only the guard of an indirect call frees one.
+
+    def bytes_at(self, call: Call) -> int:
+        return (
+            self.size
+            + SITE_BYTES
+            + (GUARD_BYTES if call.is_guarded else SPILL_BYTES * self.must_spill)
+        )
+
+    def gain_at(self, call: Call, share: float = 1) -> float:
+        """`share` is that of the caller's counts."""
+        calls = share * call.calls
+        worth = SPILL_WORTH if self.must_spill and not call.is_guarded else 1
+        return worth * gain_of(
+            calls, calls / self.entries, self.size, self.bytes_at(call) - self.size
+        )
 
 
 @dataclass
@@ -54,9 +66,7 @@ class Inlining:
 class InliningPlan:
     callees: Mapping[int, Callee] = field(default_factory=dict)
     sites: Mapping[int, list[Inlining]] = field(default_factory=dict)  # By the caller's index.
-    shares: Mapping[int, float] = field(
-        default_factory=dict
-    )  # What remains to a callee's own copy.
+    shares: Mapping[int, float] = field(default_factory=dict)  # What remains to a callee's copy.
     added: Mapping[int, int] = field(default_factory=dict)  # Bytes, by the caller's index.
 
     def pin_unworthy(self, index: int) -> Pin:
@@ -72,17 +82,16 @@ class InliningPlan:
         return found
 
 
-def gain_of(calls: float, share: float, size: int, is_guarded: bool) -> float:
+def gain_of(calls: float, share: float, size: int, site_size: int = SITE_BYTES) -> float:
     """Calls saved for each byte added, by a site that has a `share` of its callee's entries."""
     cost = size / (DOMINANT_DISCOUNT if share >= DOMINANT_SHARE else 1)
-    return calls / (cost + SITE_BYTES + GUARD_BYTES * is_guarded)
+    return calls / (cost + site_size)
 
 
 def plan_inlining(
     calls: Mapping[int, list[Call]], callees: Mapping[int, Callee], least_gain: float
 ) -> InliningPlan:
     """`calls` has each function's hot ones. `least_gain` is in calls for each byte."""
-    least_gain = least_gain and max(least_gain, _gain_of_the_bulk(calls, callees, least_gain))
     graph: nx.DiGraph[int] = nx.DiGraph()
     graph.add_nodes_from(calls)
     graph.add_edges_from(
@@ -102,23 +111,6 @@ def plan_inlining(
     )
 
 
-def _gain_of_the_bulk(
-    calls: Mapping[int, list[Call]], callees: Mapping[int, Callee], least_gain: float
-) -> float:
-    """Where a few sites make most calls, the others only crowd a cache that held the program."""
-    gains = [
-        (gain_of(call.calls, call.calls / callee.entries, callee.size, call.is_guarded), call.calls)
-        for own in calls.values()
-        for call in own
-        if (callee := callees.get(call.callee))
-    ]
-    rest = (1 - BULK_SHARE) * sum(number for _, number in gains)
-    for gain, number in sorted(gains):
-        if (rest := rest - number) < 0:
-            return min(gain, MAX_RAISE * least_gain)
-    return 0
-
-
 def _choose(
     root: int,
     share: float,
@@ -135,12 +127,11 @@ def _choose(
     def offer(path: tuple[int, ...], share: float, into: list[Inlining]) -> None:
         for call in calls.get(path[-1], ()):
             callee = callees.get(call.callee)
-            if callee is None or call.callee in path or callee.needs_guard > call.is_guarded:
+            if callee is None or call.callee in path:
                 continue
             inlining = Inlining(call, min(1.0, share * call.calls / callee.entries))
-            gain = gain_of(share * call.calls, inlining.share, callee.size, call.is_guarded)
-            if gain >= least_gain:
-                size = callee.size + SITE_BYTES + GUARD_BYTES * call.is_guarded
+            if (gain := callee.gain_at(call, share)) >= least_gain:
+                size = callee.bytes_at(call)
                 heappush(offers, (-gain, next(numbers), size, inlining, into, (*path, call.callee)))
 
     offer((root,), share, chosen)

@@ -24,6 +24,7 @@ from bolt_py.optimizer.call_graph import (
 )
 from bolt_py.optimizer.counted import lift_counted
 from bolt_py.optimizer.passes import inline_hot_calls
+from bolt_py.optimizer.passes.promote_cases import choose_cases
 from bolt_py.optimizer.policy import Policy
 from bolt_py.profile.counts import Records
 from bolt_py.safety import inlining
@@ -33,6 +34,8 @@ from bolt_py.workers import Workers
 MIN_TARGET_SHARE = 0.6  # Of an indirect call's counts, for a guard to pay.
 RARE_SHARE = 1 / 500  # Of a callee's entries: blocks below it stay out of the caller.
 MAX_ESCAPE_SHARE = 0.01  # Runs that leave inlined code end in a return that is mispredicted.
+HOT_SHARE = 0.9  # Of all counts. The records that hold so many are the hot ones.
+LARGE_HOT_RECORDS, MAX_RAISE = 50_000, 36  # With fewer, the least gain rises in proportion.
 MIN_BYTES_PER_EDGE = 7
 WELL_SAMPLED = 20
 MAX_SAMPLED_BYTES = 300  # From samples a callee is inlined whole, so it must be small.
@@ -47,7 +50,7 @@ def choose_inlining(
         return InliningPlan()
     rows = records.calls if policy.trusts_zero else _infer_calls(permits, records, workers)
     calls, total = _find_calls(program, rows)
-    least_gain = inline_hot_calls.MIN_GAIN * total
+    least_gain = inline_hot_calls.MIN_GAIN * _raise_for_small_code(records) * total
     hot: dict[int, list[Call]] = defaultdict(list)
     for caller, call in calls:
         if call.calls >= least_gain * (SITE_BYTES + GUARD_BYTES * call.is_guarded) and not (
@@ -68,20 +71,24 @@ def choose_inlining(
     return plan if policy.trusts_zero else replace(plan, shares={})  # Other callers may be unseen.
 
 
+def _raise_for_small_code(records: Records) -> float:
+    """A byte costs more where there are few hot ones: it may crowd a cache that held them all."""
+    counts = np.cumsum(np.sort(records.rows[:, 2])[::-1])
+    hot = 1 + int(np.searchsorted(counts, HOT_SHARE * counts[-1])) if len(counts) else 1
+    return min(max(1, LARGE_HOT_RECORDS / hot), MAX_RAISE)
+
+
 def _may_pay(program: Program, records: Records, index: int, calls: int, least_gain: float) -> bool:
     """Judged from its records alone, since lifting is slow. It errs towards yes."""
     if records.are_samples:
-        return (
-            index in records.spans
-            and program.parts_of(index)[0].end - program.parts_of(index)[0].start
-            <= MAX_SAMPLED_BYTES
-        )
+        main = program.regions.all[index]
+        return index in records.spans and main.end - main.start <= MAX_SAMPLED_BYTES
     rows = records.rows[slice(*records.spans[index])]
     entries = max(1, int(rows[rows[:, 1] == program.regions.all[index].start, 2].sum()))
     is_own = np.abs(rows[:, 1] - rows[:, 0]) < program.size_of(index)
     size = MIN_BYTES_PER_EDGE * int((rows[is_own, 2] >= RARE_SHARE * entries).sum())
     is_small = program.size_of(index) <= MAX_CALLEE_BYTES
-    return is_small and gain_of(calls, calls / entries, size, False) >= least_gain
+    return is_small and gain_of(calls, calls / entries, size) >= least_gain
 
 
 def _infer_calls(permits: Permits, records: Records, workers: Workers) -> Ints:
@@ -99,10 +106,8 @@ def _infer_calls(permits: Permits, records: Records, workers: Workers) -> Ints:
 def _find_calls(program: Program, calls: Ints) -> tuple[list[tuple[int, Call]], int]:
     """Each call with its caller, and the number of all calls. An indirect one has one target."""
     sites, targets, counts = calls.T
-    offsets, byte = (
-        program.binary.offsets_of(sites, 4),
-        np.frombuffer(program.binary.data, np.uint8),
-    )
+    offsets = program.binary.offsets_of(sites, 4)
+    byte = np.frombuffer(program.binary.data, np.uint8)
     is_direct = (byte[offsets] == 0xE8) | ((byte[offsets] == 0x67) & (byte[offsets + 1] == 0xE8))
     _, site_numbers = np.unique(sites, return_inverse=True)
     callees, callers = find(program.regions.starts, targets), program.owners_of(sites)
@@ -126,20 +131,21 @@ def _describe_batch(
     for index, (function, counts) in lift_counted(permits, records, batch)[0].items():
         if not counts.entries or not inlining.may_be_inlined(permits, function):
             continue
-        blocks, escapes = _choose_blocks(function, counts, policy)
+        blocks, escapes = _choose_blocks(permits, function, counts, policy)
         size = sum(function.blocks[n].end - function.blocks[n].start for n in blocks)
         if least_gain and escapes > MAX_ESCAPE_SHARE * counts.entries:
             continue
-        if gain_of(most[index], most[index] / counts.entries, size, False) >= least_gain:
-            register = (
-                None if policy.has_low_addresses else inlining.find_free_register(permits, function)
-            )
-            needs_guard = register is None and not policy.has_low_addresses
-            found.append((index, Callee(blocks, size, counts.entries, register, needs_guard)))
+        if gain_of(most[index], most[index] / counts.entries, size) >= least_gain:
+            needs_register = not policy.has_low_addresses
+            register = inlining.find_free_register(permits, function) if needs_register else None
+            must_spill = needs_register and register is None
+            found.append((index, Callee(blocks, size, counts.entries, register, must_spill)))
     return found
 
 
-def _choose_blocks(function: Function, counts: Counts, policy: Policy) -> tuple[list[int], int]:
+def _choose_blocks(
+    permits: Permits, function: Function, counts: Counts, policy: Policy
+) -> tuple[list[int], int]:
     """The blocks to inline, and how many runs leave them other than by a return."""
     blocks, end = function.blocks, function.parts[0].end
     least = max(1, RARE_SHARE * counts.entries) * policy.trusts_zero
@@ -151,13 +157,17 @@ def _choose_blocks(function: Function, counts: Counts, policy: Policy) -> tuple[
     graph: nx.DiGraph[int] = nx.DiGraph()  # A table or the unwinder leads out of the inlined code.
     graph.add_node(0)
     for number in chosen:
-        if blocks[number].exit != x86.INDIRECT_JMP:
-            targets = map(function.block_at.get, function.destinations(blocks[number]))
-            graph.add_edges_from((number, target) for target in targets if target in chosen)
+        if blocks[number].exit == x86.INDIRECT_JMP:
+            cases = choose_cases(permits, function, counts, policy, number, is_inlined=True)
+            addresses = [case.label for case in cases]
+        else:
+            addresses = function.destinations(blocks[number])
+        targets = map(function.block_at.get, addresses)
+        graph.add_edges_from((number, target) for target in targets if target in chosen)
     chosen = {0} | nx.descendants(graph, 0)
     escapes = sum(counts.blocks[n] for n in chosen if blocks[n].exit == x86.INDIRECT_JMP)
     for (number, address), count in counts.edges.items():
-        is_direct = blocks[number].exit != x86.INDIRECT_JMP
-        if is_direct and number in chosen and function.block_at.get(address) not in chosen:
-            escapes += count
+        if number in chosen:
+            stays = graph.has_edge(number, function.block_at.get(address, -1))
+            escapes += count * ((blocks[number].exit != x86.INDIRECT_JMP) - stays)
     return sorted(chosen), escapes

@@ -1,18 +1,21 @@
 """What the profiled run would execute in a body, read from the representation."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from bolt_py.arch.x86 import decode as x86
 from bolt_py.arrays import Ints, ints
-from bolt_py.ir.body import Body, CallGuard, Dispatch, Enter, GotCall, Instance
+from bolt_py.ir.body import Body, CallGuard, CaseTest, Copy, Dispatch, Enter, GotCall, Instance
 from bolt_py.results import BlockGraph
 
 
 def count_before(body: Body) -> Counter[str]:
     """In the old code that it stands for. `instructions` leaves out direct jumps."""
-    total: Counter[str] = Counter()
+    shares: dict[int, float] = defaultdict(float)
     for instance in body.instances:
-        total.update({name: round(instance.share * n) for name, n in _count_old(instance).items()})
+        shares[instance.function.index] += instance.share
+    total: Counter[str] = Counter()
+    for index, instance in {each.function.index: each for each in body.instances}.items():
+        total.update({name: round(shares[index] * n) for name, n in _count_old(instance).items()})
     return total
 
 
@@ -47,13 +50,18 @@ def count_after(body: Body, before: Counter[str]) -> Counter[str]:
     for node in body.hot:
         taken += node.taken.count if node.taken else 0
         jumps += node.onward.count if node.needs_jump and node.onward else 0
-        for step in node.steps if len(body.instances) > 1 or body.clones or not node.onward else ():
+        for step in node.steps:
+            if type(step) is Copy:
+                continue
             if type(step) is Enter and node.onward:
                 inlined += node.onward.count
                 added += node.onward.count * (1 + (step.register is not None))
             elif type(step) is CallGuard or type(step) is Dispatch:
                 guards += node.count
                 taken += step.otherwise.count
+            elif type(step) is CaseTest:
+                guards += node.count
+                indirect -= sum(e.count for e in node.edges if e.address != step.site)
             elif type(step) is GotCall and step.is_tail:
                 indirect += node.count
     return Counter(
@@ -61,7 +69,7 @@ def count_after(body: Body, before: Counter[str]) -> Counter[str]:
         conditional=before["conditional"] + round(guards),
         taken_conditional=round(taken),
         unconditional=round(jumps),
-        indirect=before["indirect"] + round(indirect),
+        indirect=max(0, before["indirect"] + round(indirect)),
         calls=max(0, before["calls"] - round(inlined)),
     )
 

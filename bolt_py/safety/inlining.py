@@ -1,5 +1,6 @@
 """Whether a call may be replaced by its callee's code, with the return address pushed by hand."""
 
+import re
 from collections.abc import Iterator
 
 from bolt_py.arch.x86 import decode as x86
@@ -7,6 +8,7 @@ from bolt_py.arch.x86 import flags
 from bolt_py.arch.x86.operands import (
     ANY_SCRATCH,
     R11,
+    RSP,
     SCRATCH,
     Memory,
     Operation,
@@ -19,6 +21,10 @@ from bolt_py.safety.permits import Permits
 
 MAX_STEPS = 200  # Instructions that a search for a free register looks at.
 MAX_CALL_DEPTH = 2
+# The index byte of an operand that counts from %rsp, and then a negative displacement of any size.
+BELOW_STACK = re.compile(
+    b"[%s](?=[\x80-\xff]|...\xff)" % re.escape(bytes(range(4, 256, 8))), re.DOTALL
+)
 
 
 def may_be_inlined(permits: Permits, callee: Function) -> bool:
@@ -109,6 +115,15 @@ def _run_from(permits: Permits, known: Function, address: int) -> Iterator[tuple
     while region and address < region.end and (code := permits.program.instruction_at(address)):
         yield address, read_operation(code)
         address += len(code)
+
+
+def keeps_data_below_stack(caller: Function) -> bool:
+    """With no register free, the push saves one there. Assembly may know that a callee does not."""
+    return any(
+        isinstance(operand, Memory) and operand.base == RSP and operand.offset < 0
+        for found in BELOW_STACK.finditer(caller.code)
+        for operand in caller.operation(caller.row_at_offset(found.start())).operands
+    )
 
 
 def may_guard_call(permits: Permits, caller: Function, row: int) -> bool:

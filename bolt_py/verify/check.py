@@ -10,6 +10,7 @@ from bolt_py.arrays import distinct
 from bolt_py.elf import address_map as maps
 from bolt_py.elf.binary import Binary
 from bolt_py.errors import BadInputError
+from bolt_py.verify.cases import check_cases
 from bolt_py.verify.copies import check_copies
 from bolt_py.verify.counters import check_counted_flow, remove_counters
 from bolt_py.verify.evidence import check_evidence
@@ -63,8 +64,9 @@ def _check(subject: Subject, workers: Workers) -> Verified:
     pointers = read_pointer_patches(subject, evictions)
     flow = Flow(subject, code, dict(zip(pointers.new.tolist(), pointers.old.tolist())))
     old = OldInstructions(flow)
-    # These two prepare the others: they mark what nothing may jump into, and return addresses.
+    # These prepare the others: they mark what nothing may jump into, and return addresses.
     check_guards(flow, old)
+    cases = check_cases(flow, old)
     check_resumes(flow, old)
     in_code = Redirections.join([operands, read_code_patches(flow)])
     inner = Workers(max(1, (workers.count or len(os.sched_getaffinity(0))) // 3))
@@ -77,7 +79,8 @@ def _check(subject: Subject, workers: Workers) -> Verified:
         checks.append(partial(check_counted_flow, flow, *counting))
     if subject.map.version > 1:  # Version 1 records no evidence, and has no inlining.
         checks.append(partial(check_evidence, flow, old, in_code, inner))
-        checks += [partial(check_callees, flow, old), partial(check_inlining, flow, old, inner)]
+        checks.append(partial(check_callees, flow, old))
+        checks.append(partial(check_inlining, flow, old, cases, inner))
     sizes = [(subject.code_end - subject.map.code_address) // 2] * len(checks)
     list(workers.map("Checking", lambda batch: [bool(check()) for check in batch], checks, sizes))
     return Verified(int((code.role != maps.PADDING).sum()), len(subject.map.patches))

@@ -95,7 +95,7 @@ def _check_span(subject: Subject, batch: list[tuple[int, int]]) -> tuple[NewCode
     role = kinds[piece].astype(np.uint8)
     inward, is_copy = listing.address - starts[piece], role == maps.COPY
     old = np.where(role == maps.PADDING, NOWHERE, olds[piece] + inward * is_copy)
-    is_sequence = (role == maps.ENTER) | (role == maps.GUARD)
+    is_sequence = np.isin(role, (maps.ENTER, maps.GUARD, maps.CASE))
     is_guarded = subject.map.pieces[span.start + piece - 1, 0] == maps.GUARD
     context = subject.map.contexts[span][piece].astype(np.int32)
     sizes_before = np.where(is_copy, listing.size, 1).astype(np.uint8)

@@ -80,6 +80,11 @@ class Flow:
 
     def corresponds(self, new: Ints, old: Ints) -> Bools:
         """Whether each address of the output does what its address of the input did."""
+        reached = self.stands_for(new)
+        return np.asarray((reached == settle(self.subject.original, old)) & (reached != NOWHERE))
+
+    def stands_for(self, new: Ints) -> Ints:
+        """The old instruction that execution from each address of the output comes to first."""
         subject, starts = self.subject, self.code.listing.address
         sound = ~subject.inside_entry_patch(new)
         moved = subject.is_new(new)
@@ -92,7 +97,7 @@ class Flow:
         reached[moved] = np.where(rows >= 0, self.code.old[rows], NOWHERE)
         skips = np.flatnonzero(moved)[(rows >= 0) & (self.code.role[rows] == maps.GOT_CALL)]
         reached[skips] = settle(subject.original, reached[skips])  # A tail call is its stub.
-        return np.asarray(sound & (reached == settle(subject.original, old)) & (reached != NOWHERE))
+        return np.where(sound, reached, NOWHERE)
 
     def can_replace(self, new: Ints, old: Ints) -> Bools:
         """As `corresponds`, for the target of an indirect branch: it keeps its endbr64."""
@@ -194,9 +199,8 @@ def continues_previous(code: NewCode, rows: Ints) -> Bools:
     previous = np.maximum(rows - 1, 0)
     distance = code.old[rows] - code.old[previous]
     within = (distance >= 0) & (distance < code.old_size[previous])
-    return np.asarray(
-        within & runs_on(code, previous) & (rows > 0) & (code.role[previous] < maps.ENTER)
-    )
+    has_way_on = (code.role[previous] < maps.ENTER) | (code.role[previous] == maps.CASE)
+    return np.asarray(within & runs_on(code, previous) & (rows > 0) & has_way_on)
 
 
 def runs_on(code: NewCode, rows: Ints) -> Bools:

@@ -5,6 +5,7 @@ context is entered only by its call, and is left only for its caller's or for co
 relies on nothing.
 """
 
+import re
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -21,12 +22,15 @@ from bolt_py.verify.old_instructions import (
     OldInstructions,
     read_instructions,
 )
-from bolt_py.verify.return_addresses import walk_stack
+from bolt_py.verify.return_addresses import Cases, walk_stack
 from bolt_py.verify.subject import Subject, read_integers
 from bolt_py.workers import Workers
 
 CALL_WEIGHT = 200  # As much work as so many bytes of code.
 DROP_WORD, NOP = bytes.fromhex("488d642408"), 0x90
+# It saves %rax below the stack, and computes the address there. The distance is left out here.
+SPILLING_PUSH = bytes.fromhex("48894424f0 488d05 48894424f8 488b4424f0 ff7424f8")
+MAYBE_BELOW_STACK = re.compile(rb"\x24(?=[\x80-\xff]|...\xff)", re.DOTALL)
 FEATURES, SHADOW_STACK = (0xC0000002).to_bytes(4, "little") + (4).to_bytes(4, "little"), 2
 MAX_STEPS, LOOK_AHEAD = 2000, 8
 GUARDED = Register(R11, 8)
@@ -42,7 +46,7 @@ def check_resumes(flow: Flow, old: OldInstructions) -> None:
     code.old[rows] = ints([old.at(site).end - 1 for site in code.old[rows].tolist()])
 
 
-def check_inlining(flow: Flow, old: OldInstructions, workers: Workers) -> None:
+def check_inlining(flow: Flow, old: OldInstructions, cases: Cases, workers: Workers) -> None:
     subject, (kinds, _, olds) = flow.subject, flow.subject.map.pieces.T
     enters, starts = np.flatnonzero(kinds == maps.ENTER), subject.piece_starts
     if len(enters) and _is_marked_for_shadow_stack(subject):
@@ -54,10 +58,8 @@ def check_inlining(flow: Flow, old: OldInstructions, workers: Workers) -> None:
     def read(batch: list[int]) -> Ints:
         return ints([n for piece in batch for n in _read_call(flow, old, piece, is_free)])
 
-    order = np.argsort(
-        np.append(olds, 0)[enters + 1], kind="stable"
-    )  # A callee's sites fall into one batch.
-    enters = enters[order]
+    callees = np.append(olds, 0)[enters + 1]  # So that a callee's sites fall into one batch.
+    enters = enters[np.argsort(callees, kind="stable")]
     found = workers.map(
         "Checking inlined calls", read, enters.tolist(), [CALL_WEIGHT] * len(enters)
     )
@@ -82,7 +84,7 @@ def check_inlining(flow: Flow, old: OldInstructions, workers: Workers) -> None:
     subject.require(
         (callee_of[inner] == callees) | (inner == 0), sites, "two callees share a context"
     )
-    _check_returns(flow, old, callee_of, return_of, workers)
+    _check_returns(flow, old, cases, callee_of, return_of, workers)
     _check_contexts(flow, table[:, 0])
 
 
@@ -106,6 +108,10 @@ def _read_call(
         is_push = (
             raw[7:] == b"\x41" * (register >> 3) + bytes([0x50 | register & 7]) and register != RSP
         )
+    elif raw[:8] + raw[12:] == SPILLING_PUSH:
+        is_push, pushed = True, start + 12 + int.from_bytes(raw[8:12], "little", signed=True)
+        if _names_red_zone(old, site):
+            raise subject.error_at(start, "the inlined call overwrites memory that may be in use")
     else:
         is_push = size == 5 and raw[0] == 0x68 and not subject.original.is_position_independent
     if call.mnemonic != "call" or not is_push:
@@ -114,6 +120,13 @@ def _read_call(
     if register is not None and not is_guarded and not is_free(callee, register):
         raise subject.error_at(start, "the inlined call overwrites a register that may be in use")
     return callee, pushed, call.end, start + size
+
+
+def _names_red_zone(old: OldInstructions, site: int) -> bool:
+    start, code = old.function_at(site)
+    holders = (old.holding(start + found.start()) for found in MAYBE_BELOW_STACK.finditer(code))
+    operands = (operand for each in holders if each for operand in each.operation.operands)
+    return any(isinstance(o, Memory) and o.base == RSP and o.offset < 0 for o in operands)
 
 
 def _read_guard(flow: Flow, old: OldInstructions, piece: int, call: Instruction) -> int:
@@ -189,9 +202,14 @@ def _is_overwritten_first(old: OldInstructions, entry: int, register: int) -> bo
 
 
 def _check_returns(
-    flow: Flow, old: OldInstructions, callee_of: Ints, return_of: Ints, workers: Workers
+    flow: Flow,
+    old: OldInstructions,
+    cases: Cases,
+    callee_of: Ints,
+    return_of: Ints,
+    workers: Workers,
 ) -> None:
-    subject, walk_of = flow.subject, cache(partial(walk_stack, old))
+    subject, walk_of = flow.subject, cache(partial(walk_stack, old, cases=cases))
     pieces = np.flatnonzero(subject.map.pieces[:, 0] == maps.RETURN)
     starts, contexts = subject.piece_starts[pieces], subject.map.contexts[pieces]
     subject.require(
@@ -222,11 +240,8 @@ def _check_returns(
 
 def _check_contexts(flow: Flow, callers: Ints) -> None:
     """Every way on stays in its context, or drops it."""
-    code, listing, problem = (
-        flow.code,
-        flow.code.listing,
-        "execution enters a context other than by its call",
-    )
+    code, listing = flow.code, flow.code.listing
+    problem = "execution enters a context other than by its call"
     if len(callers) == 1:
         return
     rows = np.flatnonzero(runs_on(code, np.arange(len(code.old))) & (code.role != maps.ENTER))

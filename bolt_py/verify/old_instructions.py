@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from bolt_py.arch.x86 import disassembly
@@ -9,6 +10,8 @@ from bolt_py.arch.x86.engine import split_instructions
 from bolt_py.arch.x86.operands import RIP, Memory, Operand, Operation, read_operation
 from bolt_py.arrays import Ints, between, distinct
 from bolt_py.elf import address_map as maps
+from bolt_py.elf.cfi import read_rows
+from bolt_py.errors import BadInputError
 from bolt_py.verify.flow import Flow
 
 LONGEST = 15
@@ -32,12 +35,9 @@ class Instruction(NamedTuple):
     @property
     def target(self) -> int | None:
         """Of a direct jump or call."""
-        is_branch = self.mnemonic.startswith(("j", "call"))
-        return (
-            (self.address + self.first) % (1 << 64)
-            if is_branch and isinstance(self.first, int)
-            else None
-        )
+        if self.mnemonic.startswith(("j", "call")) and isinstance(distance := self.first, int):
+            return (self.address + distance) % (1 << 64)
+        return None
 
     @property
     def from_rip(self) -> int | None:
@@ -61,10 +61,8 @@ class OldInstructions:
         self._subject, self._code = flow.subject, flow.code
         self._known: dict[int, Instruction] = {}
         self._swept: dict[int, list[int]] = {}
-        self._starts, self._ends = (
-            self._subject.functions.starts.data,
-            self._subject.functions.ends.data,
-        )
+        self._starts = self._subject.functions.starts.data
+        self._ends = self._subject.functions.ends.data
 
     @cached_property
     def copied(self) -> Ints:
@@ -87,15 +85,31 @@ class OldInstructions:
         inside = tile >= 0 and address < self._ends[tile]
         return (self._starts[tile], self._ends[tile]) if inside else (address, address)
 
+    def function_at(self, address: int) -> tuple[int, bytes]:
+        """The start and the bytes of what `bounds` gives."""
+        start, end = self.bounds(address)
+        return start, self._subject.original.read(start, end - start)
+
+    def frame_changes(self, entry: int) -> set[int]:
+        """Where the function's unwind rows move the frame's address."""
+        functions = self._subject.functions
+        if not (fde := functions.index.by_start.get(entry)):
+            return set()
+        try:
+            rows = read_rows(functions.frame, fde)
+        except BadInputError:
+            return set()
+        return {at for (_, before), (at, row) in pairwise(rows) if before[:2] != row[:2]}
+
     def holding(self, byte: int) -> Instruction | None:
         """The instruction that a byte belongs to, in a sweep of its function."""
         copied = self.copied.data
         index = bisect_right(copied, byte) - 1
         if index >= 0 and byte - copied[index] < LONGEST and byte < self.at(copied[index]).end:
             return self.at(copied[index])
-        start, end = self.bounds(byte)
+        start = self.bounds(byte)[0]
         if start not in self._swept:
-            pieces = [(start, self._subject.original.read(start, end - start))]
+            pieces = [self.function_at(byte)]
             self._swept[start] = disassembly.list_instructions(pieces).address.tolist()
         swept = self._swept[start]
         index = bisect_right(swept, byte) - 1

@@ -1,6 +1,7 @@
 """What callees do with their return address, by a walk along their paths."""
 
 import re
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 
 from bolt_py.arch.x86 import disassembly
@@ -12,6 +13,7 @@ from bolt_py.verify.flow import Flow
 from bolt_py.verify.old_instructions import ENDS_FLOW, Instruction, OldInstructions
 from bolt_py.verify.subject import read_integers
 
+Cases = Mapping[int, Set[int]]  # Where indirect jumps are known to lead.
 STACK, FRAME = Register(RSP, 8), Register(RBP, 8)
 SMALL = 48  # Bytes. Such a function may be a thunk, and is always walked.
 ON_STACK = re.compile(
@@ -30,10 +32,12 @@ class StackWalk:
     tail_calls: set[int] = field(default_factory=set)
 
 
-def walk_stack(old: OldInstructions, entry: int) -> StackWalk:
+def walk_stack(old: OldInstructions, entry: int, cases: Cases) -> StackWalk:
     """A depth is the distance from %rsp to the return address."""
     walk, has_frame = StackWalk(), False
     start, end = old.bounds(entry)
+    is_whole = entry == start and old.is_entry(entry)  # Else another function may follow a call.
+    changes = old.frame_changes(entry)
     pending: list[tuple[int, int | None]] = [(entry, 0)]
     returns: list[tuple[int, int | None]] = []  # Last, since a call may never return.
     while pending or returns:
@@ -56,7 +60,7 @@ def walk_stack(old: OldInstructions, entry: int) -> StackWalk:
             if here.mnemonic == "call":
                 if here.target == here.end and depth is not None:
                     returns.append((here.end, depth + 8))
-                elif entry == start and old.is_entry(entry):  # Else another function may follow.
+                elif is_whole and _returns(old, here, changes):
                     returns.append((here.end, depth))
                 break
             if (target := here.target) is not None:
@@ -64,11 +68,21 @@ def walk_stack(old: OldInstructions, entry: int) -> StackWalk:
                 if depth == 0 and not start <= target < end:
                     walk.tail_calls.add(target)
             if here.mnemonic in ENDS_FLOW:
+                pending += [(case, depth) for case in cases.get(address, ())]
                 break
             address = here.end
         else:
             walk.is_regular &= is_return or has_frame or walk.depths.get(address, depth) == depth
     return walk
+
+
+def _returns(old: OldInstructions, call: Instruction, frame_changes: set[int]) -> bool:
+    """Code that has another frame than the call before it is not reached from that call."""
+    here = call
+    while here.end not in frame_changes:
+        if not frame_changes or (here := old.at(here.end)).mnemonic != "nop":
+            return True
+    return False
 
 
 def _runs_on(here: Instruction) -> bool:
@@ -138,7 +152,7 @@ def check_callees(flow: Flow, old: OldInstructions) -> None:
         while pending:
             entry = pending.pop()
             if _may_touch(flow, old, entry, entry == callee):
-                if (walk := walk_stack(old, entry)).use:
+                if (walk := walk_stack(old, entry, {})).use:
                     site = int(code.listing.address[rows][targets == callee][0])
                     problem = f"its callee uses the return address (at {walk.use:#x})"
                     raise subject.error_at(site, problem)

@@ -11,7 +11,7 @@ from bolt_py.arch.x86.operands import NAMES, NO_REGISTER, RAX, RCX, RDX, RIP, Me
 PLACEHOLDER = 0x11111111
 FIELD = re.compile(PLACEHOLDER.to_bytes(4, "little"))
 UNLOCKED = 0x3E  # A segment prefix with no other effect.
-NOT_EQUAL, NOT_BELOW = 5, 3  # Condition codes.
+EQUAL, NOT_EQUAL, NOT_BELOW = 4, 5, 3  # Condition codes.
 RED_ZONE = 0x80
 
 
@@ -51,10 +51,15 @@ def through_slot(is_jump: bool) -> Snippet:
     return make_snippet(f"{'jmp' if is_jump else 'call'} qword ptr [rip+@]")
 
 
+def push_immediate() -> Snippet:
+    return make_snippet("push @")
+
+
 def push_address(register: int | None) -> Snippet:
-    """Without a register, the address is an immediate."""
+    """With no register free, one waits below the stack, where a call leaves nothing in use."""
     if register is None:
-        return make_snippet("push @")
+        stored = "mov [rsp-0x10], rax; lea rax, [rip+@]; mov [rsp-0x8], rax; mov rax, [rsp-0x10]"
+        return make_snippet(f"{stored}; push qword ptr [rsp-0x8]")
     return make_snippet(f"lea {NAMES[register]}, [rip+@]; push {NAMES[register]}")
 
 
@@ -71,6 +76,14 @@ def compare_callee(operand: Register | Memory, is_immediate: bool) -> Snippet:
     """Against a function's address. An operand that counts from %rip has a field too."""
     text = _text(operand)
     return make_snippet(f"cmp {text}, @" if is_immediate else f"lea r11, [rip+@]; cmp r11, {text}")
+
+
+def compare_target(operand: Register | Memory, borrowed: int | None) -> Snippet:
+    """Against a label: an immediate, or in a register that then gets its own address back."""
+    if borrowed is None:
+        return compare_callee(operand, True)
+    load = f"lea {NAMES[borrowed]}, [rip+@]"
+    return make_snippet(f"{load}; cmp {NAMES[borrowed]}, {_text(operand)}; {load}")
 
 
 def compare_index(memory: Memory, length: int) -> Snippet:

@@ -26,12 +26,12 @@ from bolt_py.ir.body import (
 )
 from bolt_py.ir.function import Function, Unwind
 from bolt_py.optimizer.call_graph import Inlining
-from bolt_py.safety.inlining import may_guard_call
+from bolt_py.safety.inlining import keeps_data_below_stack, may_guard_call
 
 if TYPE_CHECKING:
     from bolt_py.optimizer.setting import Setting
 
-MIN_GAIN = 1.5e-6  # Of all calls, for each byte added. 0 inlines wherever that is permitted.
+MIN_GAIN = 5e-7  # Of all calls, for each byte added. 0 inlines wherever that is permitted.
 
 
 def inline_hot_calls(body: Body, setting: "Setting") -> None:
@@ -66,6 +66,8 @@ def _fits(body: Body, caller: Function, row: int, inlining: Inlining, setting: "
         is_call = caller.kinds[row] == x86.INDIRECT_CALL and may_guard_call(permits, caller, row)
     else:
         is_call = caller.kinds[row] == x86.CALL and caller.targets[row] == callee.start
+        must_spill = setting.inlining.callees[callee.index].must_spill
+        is_call = is_call and not (must_spill and keeps_data_below_stack(caller))
     returns = caller.addresses[row] + caller.sizes[row] in caller.positions
     unwinds = (each.function.unwind for each in body.instances)
     return is_call and returns and _can_share_fde(*unwinds, callee.unwind)
@@ -84,11 +86,8 @@ def _can_share_fde(*unwinds: Unwind | None) -> bool:
 
 def _inline(body: Body, node: Node, row: int, inlining: Inlining, setting: "Setting") -> list[Node]:
     """Cut the node at the call. Returns what follows it: the callee, and the rest of the node."""
-    context, site, plan = (
-        len(body.instances) - 1,
-        inlining.call.site,
-        setting.inlining.callees[inlining.call.callee],
-    )
+    context, site = len(body.instances) - 1, inlining.call.site
+    plan = setting.inlining.callees[inlining.call.callee]
     instance, end = body.instances[context], site + node.function.sizes[row]
     before, after = cut_out(node, site, end)
     rest = replace(node, address=end, steps=after, label=0, resumes=site)
@@ -107,7 +106,7 @@ def _inline(body: Body, node: Node, row: int, inlining: Inlining, setting: "Sett
         call.onward = Edge(end, rest, others)
         before.append(CallGuard(site, instance.function.start, call))
         following.append(call)
-        register = R11 if plan.needs_guard else register
+        register = R11 if plan.must_spill else register
     node.steps, node.taken = [*before, Enter(site, rest, register)], None
     node.onward = Edge(instance.function.start, nodes[0], calls)
     return following

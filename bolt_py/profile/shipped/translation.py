@@ -123,6 +123,7 @@ class _Replay:
         loads = exits.where(kinds == maps.DISPATCH)
         self._run_on(loads, decode_at(self._original, loads.source).end)
         self._leave_branches(exits.where(kinds == maps.BRANCH), is_taken=False)
+        self._leave_tests(exits.where(kinds == maps.CASE))
         calls = exits.where(kinds == maps.ENTER)
         call = decode_at(self._original, calls.source)
         self._branch(calls, np.where(call.kind == x86.CALL, call.target, self._goals(calls)[0]))
@@ -138,6 +139,7 @@ class _Replay:
         is_entry_jump = find(distinct(code.entry_jumps[1]), sources) >= 0
         self._follow(sources[is_entry_jump], exits.where(is_entry_jump))
         self._leave_branches(exits.where(kinds == maps.BRANCH), is_taken=True)
+        self._leave_tests(exits.where(kinds == maps.CASE))
         is_kept = np.isin(kinds, (maps.COPY, maps.GOT_CALL, maps.DISPATCH)) & ~is_entry_jump
         exits, is_through_got = exits.where(is_kept), kinds[is_kept] == maps.GOT_CALL
         old = decode_at(self._original, exits.source)
@@ -156,6 +158,11 @@ class _Replay:
         was_taken = (old.condition == new.condition) == is_taken
         self._branch(exits.where(was_taken), old.target[was_taken])
         self._run_on(exits.where(~was_taken), old.end[~was_taken])
+
+    def _leave_tests(self, exits: Exits) -> None:
+        """A test that hits stands for the indirect jump. One that misses goes on to it."""
+        goals = self._goals(exits)[0]
+        self._branch(exits.where(goals != exits.source), goals[goals != exits.source])
 
     def _branch(self, exits: Exits, targets: Ints) -> None:
         self._note_branches(exits.source, targets, exits, *self._goals(exits))

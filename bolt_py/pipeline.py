@@ -68,9 +68,7 @@ def optimize(
     check_outputs([output, *filter(None, [options.report])], inputs)
     elf = read_input(binary)
     room = _find_room(elf, OPTIMIZED_GROWTH)
-    source = open_profile(
-        elf, profile, options, workers
-    )  # A bad one is refused before the long work.
+    source = open_profile(elf, profile, options, workers)  # Refuses a bad one early.
     program = read_program(elf, workers)
     permits = find_permits(program)  # From the bytes alone; the profile has no say.
     selection = read_selection(program, options.skip_functions, options.only_functions)
@@ -78,9 +76,8 @@ def optimize(
     del source
     policy = settle_policy(options, fitted.records, elf, room)
     inlining = choose_inlining(permits, fitted.records, selection, policy, workers)
-    setting = Setting(
-        permits, policy, inlining, allot_room(program, fitted.records, selection, inlining, policy)
-    )
+    allotment = allot_room(program, fitted.records, selection, inlining, policy)
+    setting = Setting(permits, policy, inlining, allotment)
     outcomes = optimize_functions(setting, fitted.records, selection, workers)
     judged = fitness.judge(program, fitted, outcomes, options)
     built = build_optimized(setting, selection, judged.outcomes, room, output, workers)

@@ -113,7 +113,7 @@ def _start(parent: int, *inherited: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends the pool.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     gc.freeze()  # Collecting the parent's objects would copy their pages.
-    gc.set_threshold(100_000)
+    gc.set_threshold(500_000)
 
 
 def _run(index: int) -> Any:

@@ -22,7 +22,7 @@ from bolt_py.elf import address_map as maps
 from bolt_py.errors import VerificationError
 from bolt_py.lift.liveness import FlagLiveness
 from bolt_py.optimizer import arrangement, functions
-from bolt_py.optimizer.passes import clone_tables
+from bolt_py.optimizer.passes import clone_tables, inline_hot_calls, promote_cases
 from bolt_py.results import CheckResult
 from bolt_py.safety import calls, conventions, entries, inlining, moves, permits, pointers, tables
 
@@ -176,6 +176,42 @@ def test_an_inlined_call_takes_no_register_that_is_in_use(refused, monkeypatch):
     refused("calls_sparing: .* overwrites a register that may be in use", ".*sparing")
 
 
+@pytest.mark.parametrize("sound", ["pie"], indirect=True)
+def test_an_inlined_call_spills_over_nothing_that_is_in_use(refused, monkeypatch):
+    monkeypatch.setattr(inline_hot_calls, "keeps_data_below_stack", lambda _: False)
+    refused("calls_over_data: .* overwrites memory that may be in use", "sparing", ".*over_data")
+
+
+def test_a_case_test_overwrites_no_flags_that_a_case_reads(refused, monkeypatch):
+    monkeypatch.setattr(promote_cases, "may_test_target", lambda *_: True)
+    refused("passes_flags: .* the test overwrites flags that may be in use", "passes_flags")
+
+
+def test_flags_pass_through_a_table_of_addresses(tmp_path, monkeypatch):
+    program = build(HAZARDS / "flags_through_table.c", tmp_path / "app", "-fno-pie", "-no-pie")
+    optimize(program, profile := train(program)).assert_same("eval")
+    monkeypatch.setattr(promote_cases, "may_test_target", lambda *_: True)
+    with pytest.raises(VerificationError, match="the test overwrites flags"):
+        optimize(program, profile)
+
+
+@pytest.mark.parametrize("sound", ["pie"], indirect=True)
+@pytest.mark.parametrize(
+    ("row", "problem"), [(0, "the tested case leads to"), (2, "test.* (restore|of another jump)")]
+)
+def test_a_case_test_with_another_address(mutant, row, problem):
+    _, code = mutant.piece(maps.CASE, "unchecked")
+    mutant.add(code[row].next_ip - 4, 4, 5)
+    mutant.assert_refused(problem)
+
+
+def test_a_case_test_with_the_opposite_condition(mutant):
+    _, (*_, jump) = mutant.piece(maps.CASE, "unchecked")
+    opcode = jump.ip + (jump.len > 2)
+    mutant.write(opcode, bytes([mutant.read(opcode, 1)[0] ^ 1]))
+    mutant.assert_refused("the test")
+
+
 def test_a_guard_overwrites_no_argument(tmp_path, monkeypatch):
     program = build(HAZARDS / "callee_takes_r11.c", tmp_path / "app", "-fPIE", "-pie")
     monkeypatch.setattr(conventions, "passes_r11", lambda _: False)
@@ -229,7 +265,8 @@ def test_a_guard_that_lets_an_index_past_the_clone(mutant):
 
 def test_a_wrong_entry_of_a_clone(mutant):
     _, (load,) = mutant.piece(maps.DISPATCH, "unchecked")
-    table = mutant.first("unchecked", lambda i: i.is_ip_rel_memory_operand).ip_rel_memory_address
+    leas = [i for i in mutant.copies("unchecked") if i.is_ip_rel_memory_operand and i.ip < load.ip]
+    table = leas[-1].ip_rel_memory_address
     clone = (table + load.memory_displacement) % (1 << 64)
     mutant.write(clone, mutant.read(clone + 4, 4))
     mutant.assert_refused("the cloned table's entry leads to", "unchecked", load.ip)

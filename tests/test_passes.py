@@ -3,8 +3,9 @@
 import pytest
 from assembly import PIE, Assembled
 
-from bolt_py.arch.x86.operands import R11, RAX
-from bolt_py.ir.body import Copy, Counts, Enter
+from bolt_py.arch.x86.operands import R11, RAX, RDX
+from bolt_py.ir.body import CaseTest, Copy, Counts, Enter
+from bolt_py.ir.fixups import Fixup, Space
 from bolt_py.optimizer import call_graph, functions
 from bolt_py.optimizer.budget import Allotment
 from bolt_py.optimizer.call_graph import Call, Callee, InliningPlan, plan_inlining
@@ -30,6 +31,7 @@ FUNCTIONS = {
     "leaf": "mov $1, %eax; test %edi, %edi; je 1f; ret; 1: neg %eax; ret",
     "calls": "push %rbx; call leaf; pop %rbx; ret",
     "calls_pointer": "push %rbx; call *%rsi; pop %rbx; ret",
+    "calls_over_data": "push %rbx; call leaf; mov -16(%rsp), %rax; pop %rbx; ret",
     "calls_other": "push %rbx; call main; pop %rbx; ret",
 }
 TAKEN = {(0, 2): 100, (2, 3): 100}
@@ -153,6 +155,35 @@ def test_a_checked_table_needs_no_clone(plan):
     assert (describe(body.nodes), body.clones) == (["0 > old 1", "1", "2", "3"], [])
 
 
+@pytest.mark.parametrize(
+    ("runs", "nodes"),
+    [
+        ((50, 50), ["1", "2", "3"]),
+        ((100, 0), ["1 CaseTest > 2 1'", "1'", "2"]),
+        ((10, 90), ["1 CaseTest > 3 1'", "1' CaseTest > 2 1'", "1'", "2", "3"]),
+    ],
+)
+def test_only_cases_that_dominate_are_tested_for(plan, runs, nodes):
+    body = plan("checked", {(0, 1): 100, (1, 2): runs[0], (1, 3): runs[1]}, "promote_cases")
+    assert describe(body.hot)[1:] == nodes
+
+
+@pytest.mark.parametrize(("name", "case"), [("checked", (1, 2)), ("unchecked", (0, 1))])
+def test_a_case_is_compared_as_its_table_or_the_clone_will_have_it(plan, name, case):
+    body = plan(name, {(0, 1): 100, case: 100}, "promote_cases")
+    (test,) = (step for node in body.hot for step in node.steps if type(step) is CaseTest)
+    assert test.label == Fixup(Space.CODE, body.function.blocks[case[1]].start)
+    assert test.borrowed == (RDX, body.function.tables[0].address)
+
+
+def test_a_spilling_push_is_not_made_over_data_below_the_stack(app, plan):
+    def inlined(name):
+        inlining = inlining_leaf(app, name, False, None)
+        return registers(plan(name, {}, "inline_hot_calls", inlining=inlining))
+
+    assert (inlined("calls"), inlined("calls_over_data")) == ([None], [])
+
+
 def test_a_chain_of_jumps_is_shortened(plan):
     body = plan("chained", {(0, 2): 100, (2, 3): 100, (3, 4): 100}, "shorten_jump_chains")
     assert describe(body.nodes) == ["0 > 4 old", "4"]
@@ -264,5 +295,11 @@ def test_short_room_goes_to_the_best_site():
     assert choose({0: [(1, 300), (2, 600)]}, {1: half, 2: half}, 0)[1] == {0: {2: {}}}
 
 
-def test_a_direct_call_needs_a_free_register():
-    assert choose({0: [(1, 1000)]}, {1: SMALL._replace(register=None, needs_guard=True)})[1] == {}
+def test_a_push_that_must_spill_needs_a_hotter_site():
+    callees = {1: SMALL, 2: SMALL._replace(register=None, must_spill=True)}
+    assert choose({0: [(1, 40), (2, 40)]}, callees)[1] == {0: {1: {}}}
+    found, sites = choose({0: [(2, 100)]}, callees)
+    assert (sites, found.added[0]) == (
+        {0: {2: {}}},
+        10 + call_graph.SITE_BYTES + call_graph.SPILL_BYTES,
+    )

@@ -63,7 +63,7 @@ def branch_profile(binary, program=None):
 
 def test_every_edge_has_the_originals_count(shipped):
     pieces = shipped.address_map().pieces[:, 0]
-    assert set(range(kinds.GUARD + 1)) <= set(pieces.tolist())
+    assert set(range(kinds.GUARD + 1)) | {kinds.CASE} <= set(pieces.tolist())
     expected = branch_profile(shipped.original)
     assert len(expected) > 50
     assert branch_profile(shipped.path) == expected

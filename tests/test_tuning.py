@@ -53,6 +53,7 @@ def test_without_room_only_the_densest_function_moves(tmp_path, monkeypatch):
     optimized = optimize(build(SKEWED, tmp_path / "app"), inline=False)
     optimized.assert_same("eval")
     assert optimized.function("once").reason == Reason.NEGLIGIBLE.value
+    assert optimized.function("seldom").reason == Reason.NO_ROOM.value
     assert moved(optimized) in ({"often"}, {"run/1"})
 
 

@@ -53,7 +53,8 @@ def _describe_file(result: OptimizeResult) -> Iterator[str]:
     if matched := describe_match(result):
         yield f"matched {matched}"
     yield f"moved {count(result.functions_moved, 'function')}, {describe_coverage(result)}"
-    changes = [f"size {change(result.input_size, result.output_size)}"]
+    changes = [f"stripped size {result.stripped_growth:+.1%}"]
+    changes[:0] = [f"{count(result.calls_inlined, 'call')} inlined"] * bool(result.calls_inlined)
     if result.before.taken:
         taken = f"taken branches {change(result.before.taken, result.after.taken)}"
         changes.insert(0, taken + " (estimated)" * result.estimated)

@@ -193,7 +193,8 @@ class Binary:
 
 
 def within(areas: list[Section], addresses: Ints) -> Bools:
-    """Which addresses lie in one of the sorted areas."""
+    """Which addresses lie in one of the areas."""
+    areas = sorted(areas, key=lambda area: area.address)
     starts, ends = ints([area.address for area in areas]), ints([area.end for area in areas])
     return find_range(starts, ends, addresses) >= 0
 

@@ -84,10 +84,8 @@ def place_fragments(fragments: list[Fragment], start: int) -> Placement:
         end = address + len(fragment.code)
     places = ints(addresses)
     hot, cold = (ints([numbers[f.function] for f in fragments]) for numbers in (first, last))
-    (rows, owners), (calls, callers) = (
-        _gather(tables, 4),
-        _gather((f.inlined for f in fragments), 2),
-    )
+    rows, owners = _gather(tables, 4)
+    calls, callers = _gather((fragment.inlined for fragment in fragments), 2)
     bases = np.searchsorted(callers, hot)  # The contexts of earlier functions.
     contexts = rows[:, 3] + bases[owners] * (rows[:, 3] > 0)
     inlined = np.column_stack([calls[:, 0] + bases[callers] * (calls[:, 0] > 0), calls[:, 1]])
@@ -147,10 +145,8 @@ def link(
     ]
     origins = np.zeros((len(Space), len(fragments)), np.int64)
     origins[Space.HOT], origins[Space.COLD] = placement.hot_addresses, placement.cold_addresses
-    origins[Space.CLONES], origins[Space.COUNTERS] = (
-        first_clones,
-        [f.first_counter for f in fragments],
-    )
+    origins[Space.CLONES] = first_clones
+    origins[Space.COUNTERS] = [fragment.first_counter for fragment in fragments]
     for outside, address in spaces.items():
         origins[outside] += address
     targets = np.where(is_copy, placement.copies(targets), targets + origins[space, owners])

@@ -43,6 +43,7 @@ class Reason(Enum):
     NOT_LISTED = "-funcs does not name it"
     STALE = "its profile does not fit its code"
     NEGLIGIBLE = "it hardly runs"
+    NO_ROOM = "its copy would pass the bound that -max-growth sets"
     INLINED = "its hot calls are inlined"
     LAID_OUT = "samples cannot improve on its layout"
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from bolt_py.arrays import Bools, Ints, distinct, find, find_range, ints, joined, windows
+from bolt_py.arrays import Bools, Ints, distinct, find, ints, joined, windows
 from bolt_py.elf import constants as c
-from bolt_py.elf.binary import Binary
+from bolt_py.elf.binary import Binary, within
 from bolt_py.elf.headers import Section
 from bolt_py.elf.relocations import DynamicRelocations, StaticRelocations
 from bolt_py.elf.symbols import SymbolTable
@@ -80,12 +80,6 @@ def data_areas(binary: Binary) -> list[Section]:
 
 def is_special(area: Section) -> bool:
     return area.type == c.SHT_PROGBITS and not area.name.startswith(ORDINARY)
-
-
-def within(areas: list[Section], addresses: Ints) -> Bools:
-    areas = sorted(areas, key=lambda area: area.address)
-    starts, ends = ints([area.address for area in areas]), ints([area.end for area in areas])
-    return find_range(starts, ends, addresses) >= 0
 
 
 def _relocated_words(symbols: SymbolTable, rows: DynamicRelocations) -> Words:

@@ -10,7 +10,7 @@ import numpy as np
 from bolt_py.arch.x86.engine import MAX_INSTRUCTION_SIZE, identify
 from bolt_py.arrays import Ints, distinct, find, ints
 from bolt_py.elf import constants as c
-from bolt_py.elf.binary import Binary
+from bolt_py.elf.binary import Binary, within
 from bolt_py.elf.cfi import starts_inside_frame
 from bolt_py.elf.debug_file import read_stripped_symbols
 from bolt_py.elf.eh_frame import EhFrame, read_eh_frame
@@ -25,7 +25,7 @@ from bolt_py.elf.relocations import (
 from bolt_py.elf.symbols import SymbolTable, read_symbols
 from bolt_py.errors import UnsupportedError
 from bolt_py.ir.function import Region
-from bolt_py.lift.data_pointers import DataPointers, Words, find_data_pointers, within
+from bolt_py.lift.data_pointers import DataPointers, Words, find_data_pointers
 from bolt_py.lift.regions import NAMELESS, Regions, discover_regions, name_regions
 from bolt_py.lift.stored_labels import StoredLabels, find_stored_labels
 from bolt_py.lift.survey import BRANCHED, CALLED, JUMPED, READ, TAKEN, Survey, survey_code

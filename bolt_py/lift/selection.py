@@ -28,10 +28,8 @@ class Selection:
 
 
 def read_selection(program: Program, skip: Sequence[str], only: Sequence[str]) -> Selection:
-    (skipped, unused), (listed, missing) = (
-        select_functions(program, skip),
-        select_functions(program, only),
-    )
+    skipped, unused = select_functions(program, skip)
+    listed, missing = select_functions(program, only)
     warnings = [
         f"{flag}: no function matches {', '.join(patterns[:MAX_SHOWN])}"
         + f" or {len(patterns) - MAX_SHOWN:,} more" * (len(patterns) > MAX_SHOWN)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from bolt_py.arrays import Bools, Ints, distinct, find, ints, joined, spread, windows
-from bolt_py.elf.binary import Binary
+from bolt_py.elf.binary import Binary, within
 from bolt_py.elf.headers import Section
 from bolt_py.elf.relocations import StaticRelocations
 from bolt_py.elf.symbols import SymbolTable
-from bolt_py.lift.data_pointers import DataPointers, data_areas, is_special, within
+from bolt_py.lift.data_pointers import DataPointers, data_areas, is_special
 from bolt_py.lift.regions import Regions
 from bolt_py.lift.survey import Survey, Use
 from bolt_py.lift.traits import Trait

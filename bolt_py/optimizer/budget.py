@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from bolt_py.optimizer.policy import Policy
 from bolt_py.profile.counts import Records
 
 MAX_GROWTH = 0.15  # Of the stripped file, unless the user sets a bound.
+SAMPLED_GROWTH = 0.3  # The same from timer samples, whose functions are copied whole.
 FREE_GROWTH = 1 << 19  # Below this, size is no reason to leave anything.
 WHOLE_BYTES = 1 << 18  # The densest functions get their unrun blocks too, up to so many bytes.
 WHOLE_SHARE = 0.04  # Of the room, it goes to them even where it is short.
@@ -35,24 +37,22 @@ class Allotment:
     order: list[int]  # The functions to copy, densest first.
     whole: set[int]
     least_count: float = 0  # A block that ran less often stays behind.
+    negligible: frozenset[int] = frozenset()  # These would stay however much room there were.
 
 
 def allot_room(
     program: Program, records: Records, selection: Selection, inlining: InliningPlan, policy: Policy
 ) -> Allotment:
-    size, bound, fixed = (
-        stripped_size(program.binary),
-        policy.options.max_growth,
-        fixed_growth(program),
-    )
-    limit = int(
-        max(FREE_GROWTH + fixed, MAX_GROWTH * size) if bound is None else size * bound / 100
-    )
+    size, fixed = stripped_size(program.binary), fixed_growth(program)
+    bound = policy.options.max_growth
+    usual = max(FREE_GROWTH + fixed, size * (MAX_GROWTH if policy.trusts_zero else SAMPLED_GROWTH))
+    limit = int(usual if bound is None else size * bound / 100)
     room, is_strict = limit - fixed, bound is not None
-    movable = (
-        i for i in records.traffic if not program.regions.all[i].pin and not selection.pin_of(i)
-    )
-    traffic = {index: records.traffic[index] * inlining.shares.get(index, 1) for index in movable}
+    traffic = {
+        index: count * inlining.shares.get(index, 1)
+        for index, count in records.traffic.items()
+        if not program.regions.all[index].pin and not selection.pin_of(index)
+    }
     sizes = {index: program.size_of(index) for index in traffic}
     by_size = sorted(sizes, key=lambda index: -traffic[index] / sizes[index])
     if not policy.trusts_zero:  # Samples prove nothing cold, so each function is copied whole.
@@ -66,18 +66,19 @@ def allot_room(
             break
         whole.add(index)
         spare -= max(sizes[index] / 2, sizes[index] - costs[index])
-    allowance = NEGLIGIBLE_SHARE * sum(traffic.values())
-    for index in reversed(by_size[max(1, len(whole)) :]):  # Lifting takes time by the whole size.
-        if (allowance := allowance - traffic[index]) < 0:
-            break
-        del costs[index]
-    order, total = (
-        sorted(costs, key=lambda index: -traffic[index] / costs[index]),
-        sum(costs.values()),
-    )
+    negligible = _find_negligible(traffic, by_size[max(1, len(whole)) :])
+    order = sorted(costs.keys() - negligible, key=lambda i: (-traffic[i] / costs[i], i))
+    total = sum(costs[index] for index in order)
     while len(order) > MIN_LIFTED and total > SURPLUS * room:
         total -= costs[order.pop()]
-    return Allotment(size, limit, is_strict, room, order, whole, least)
+    return Allotment(size, limit, is_strict, room, order, whole, least, negligible)
+
+
+def _find_negligible(traffic: dict[int, float], by_size: list[int]) -> frozenset[int]:
+    """The last of these, which are the thinnest. Lifting takes time by a function's whole size."""
+    allowance = NEGLIGIBLE_SHARE * sum(traffic.values())
+    totals = accumulate(traffic[index] for index in reversed(by_size))
+    return frozenset(i for i, total in zip(reversed(by_size), totals) if total <= allowance)
 
 
 def _find_least_count(records: Records, inlining: InliningPlan, room: int) -> float:

@@ -59,7 +59,7 @@ def build_optimized(
     )
     while True:
         outcomes = [
-            Outcome(o.index, setting.inlining.pin_unworthy(o.index)) if o.index in excess else o
+            Outcome(o.index, setting.pin_uncopied(o.index)) if o.index in excess else o
             for o in outcomes
         ]
         ordered = [outcome for outcome in ordered if outcome.index not in excess]
@@ -111,11 +111,8 @@ def _draft(
 
 def _cost(setting: Setting, outcome: Outcome) -> int:
     """An estimate of what the copy adds to the file."""
-    exports, start = (
-        setting.permits.exports,
-        setting.permits.program.regions.all[outcome.index].start,
-    )
-    name = BYTES_PER_NAME * bool(between(exports, start, start + 1))
+    start = setting.permits.program.regions.all[outcome.index].start
+    name = BYTES_PER_NAME * bool(between(setting.permits.exports, start, start + 1))
     total = len(outcome.words) // 5 + 10
     for fragment in outcome.fragments:
         total += sum(len(f.program) + BYTES_PER_SITE * len(f.sites or ()) for f in fragment.frames)

@@ -14,8 +14,6 @@ from typing import NamedTuple
 
 import networkx as nx
 
-from bolt_py.ir.reasons import Pin, Reason
-
 MAX_DEPTH = 4
 MAX_ADDED_BYTES = 8000  # To one function.
 SITE_BYTES, GUARD_BYTES, SPILL_BYTES = 14, 20, 18  # What a site costs besides its callee's blocks.
@@ -68,10 +66,6 @@ class InliningPlan:
     sites: Mapping[int, list[Inlining]] = field(default_factory=dict)  # By the caller's index.
     shares: Mapping[int, float] = field(default_factory=dict)  # What remains to a callee's copy.
     added: Mapping[int, int] = field(default_factory=dict)  # Bytes, by the caller's index.
-
-    def pin_unworthy(self, index: int) -> Pin:
-        """For a function whose own copy is not worth its bytes."""
-        return Pin(Reason.INLINED if self.shares.get(index, 1) < 0.5 else Reason.NEGLIGIBLE)
 
     def needed_by(self, index: int) -> set[int]:
         found, pending = set(), list(self.sites.get(index, ()))

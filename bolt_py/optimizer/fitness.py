@@ -57,7 +57,11 @@ def _check_stale(
             "(-profiled-binary OLD carries it over; -ignore-build-id uses what still fits)"
         )
     if share < NOTED_STALE_SHARE:
-        return []
+        other = (
+            f"{path}: a profile of another build of {program.binary.path}, so its counts may lie "
+            "on the wrong code (-profiled-binary OLD carries them over)"
+        )
+        return [other] if fitted.names_this_build is False else []
     return [
         f"{path}: {what}; the functions concerned are left alone "
         "(-profiled-binary OLD carries their counts over)"
@@ -74,9 +78,11 @@ def _spare_laid_out(path: Path, outcomes: list[Outcome]) -> tuple[list[Outcome],
         return outcomes, []
     movable = [outcome for outcome in outcomes if not outcome.pin]
     worst = max(movable, key=lambda o: 2 * sum(o.forward_taken) - len(o.forward_taken))
-    return [
+    spared = [
         o if o.pin or o is worst else Outcome(o.index, Pin(Reason.LAID_OUT)) for o in outcomes
-    ], [
+    ]
+    warning = (
         f"{path}: the code already follows its hot paths, as after PGO, and timer samples are too "
         "coarse to improve on that; almost nothing was moved. -instrument gives exact counts"
-    ]
+    )
+    return spared, [warning]

@@ -35,9 +35,7 @@ class Outcome:
     has_tables: bool = False
     words: Ints = field(default_factory=lambda: ints([]))  # Flat rows, as `patch_words` takes them.
     calls: list[tuple[int, int, int]] = field(default_factory=list)  # Offset, target, count.
-    executed: Ints = field(
-        default_factory=lambda: ints([])
-    )  # Flat: old address, offset, size, count.
+    executed: Ints = field(default_factory=lambda: ints([]))  # As `list_executed` gives it.
     entries: int = 0
     forward_taken: list[bool] = field(default_factory=list)  # As in Counts.
     before: Counter[str] = field(default_factory=Counter)
@@ -109,7 +107,7 @@ def optimize_functions(
             wanted.append(index)
         else:
             pin = selection.pin_of(index) or program.regions.all[index].pin
-            outcomes[index] = Outcome(index, pin or setting.inlining.pin_unworthy(index))
+            outcomes[index] = Outcome(index, pin or setting.pin_uncopied(index))
     job = _Job(setting, records, described)
     for batch in workers.map("Optimizing", job.run, wanted, [*map(program.size_of, wanted)]):
         outcomes.update((outcome.index, outcome) for outcome in batch)

@@ -24,6 +24,7 @@ class AddressProfile:
     events: Sequence[str] = ()
     unmatched: int = 0  # The counts of records that name something that the binary lacks.
     undescribed: int = 0  # Counts in code that no symbol or FDE describes; not part of the total.
+    counted: Ints | None = None  # The entries of the functions that had counters, if it says.
 
     @property
     def is_sampled(self) -> bool:

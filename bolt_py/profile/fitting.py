@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from bolt_py.arrays import Ints
 from bolt_py.elf.binary import Binary
 from bolt_py.errors import BadInputError
 from bolt_py.lift.program import Program
@@ -11,8 +12,8 @@ from bolt_py.options import OptimizeOptions
 from bolt_py.profile import sources
 from bolt_py.profile.addresses import undescribed_warnings
 from bolt_py.profile.counts import Records, group_records
-from bolt_py.profile.formats.counter_file import CounterFile, build_name, code_digest
-from bolt_py.profile.formats.fdata import Fdata, parse_fdata
+from bolt_py.profile.formats.counter_file import build_name, code_digest
+from bolt_py.profile.formats.fdata import Fdata
 from bolt_py.profile.model import Recording
 from bolt_py.workers import Workers
 
@@ -27,35 +28,31 @@ class Fitted:
     total: int  # Of its counts, with those that name nothing in the program.
     warnings: list[str]
     carried: "Carried | None"  # If it is of an earlier build.
-    counted: list[int] | None  # The entries of the functions that had counters, if it says.
-    names_this_build: bool = False
+    counted: Ints | None  # As in AddressProfile.
+    names_this_build: bool | None  # None if it does not say which build it is of.
 
 
 def open_profile(
     binary: Binary, path: Path, options: OptimizeOptions, workers: Workers
-) -> sources.Source | Fdata | None:
+) -> sources.Source | None:
     """None for a profile of an earlier build, which is read in that build's terms."""
     if options.profiled_binary:
         return None
-    if sources.kind_of(path, sources.Kind.FDATA) is sources.Kind.FDATA:
-        return parse_fdata(path)
     return sources.read_source(binary, path, options.ignore_build_id, workers)
 
 
 def fit_profile(
     program: Program,
     path: Path,
-    source: sources.Source | Fdata | None,
+    source: sources.Source | None,
     options: OptimizeOptions,
     workers: Workers,
 ) -> Fitted:
-    carried, is_own = None, False
-    if isinstance(source, Fdata):
-        is_own = source.builds == {build_name(code_digest(program.binary))}
-        source = source.profile
+    carried, builds = None, set[str]()
     if source is not None:
         profile = sources.apply_source(program, source, workers).bounded()
         warnings = list(source.warnings) if isinstance(source, Recording) else []
+        builds.update(source.builds if isinstance(source, Fdata) else ())
     else:
         from bolt_py.profile.matching.carry import carry_profile
 
@@ -68,6 +65,8 @@ def fit_profile(
     if not profile.total:
         hint = f": {warnings[-1]}" if profile.undescribed else ""
         raise BadInputError(f"{path}: the profile holds no counts for {program.binary.path}{hint}")
-    counted = source.counted_entries() if isinstance(source, CounterFile) else None
-    records, is_own = group_records(program, profile), is_own and not profile.unmatched
-    return Fitted(path, records, profile.total, warnings, carried, counted, is_own)
+    is_own = builds == {build_name(code_digest(program.binary))} if builds else None
+    if is_own and profile.unmatched:
+        is_own = None  # The code is the same, but its names are not.
+    records = group_records(program, profile)
+    return Fitted(path, records, profile.total, warnings, carried, profile.counted, is_own)

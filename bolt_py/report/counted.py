@@ -1,6 +1,6 @@
 """Which functions a profile could see."""
 
-from bolt_py.arrays import distinct, ints
+from bolt_py.arrays import distinct
 from bolt_py.profile.fitting import Fitted
 from bolt_py.safety.permits import Permits
 
@@ -13,7 +13,7 @@ def find_counted(permits: Permits, fitted: Fitted) -> list[int] | None:
     """
     program, records = permits.program, fitted.records
     if fitted.counted is not None:
-        return list(program.owners_of(ints(fitted.counted)).tolist())
+        return list(program.owners_of(fitted.counted).tolist())
     if records.are_samples:
         return None
     regions, parents = program.regions.all, program.parents.tolist()

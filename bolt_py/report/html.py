@@ -25,6 +25,7 @@ UNREMARKABLE = {
 REMEDIES = {
     Reason.STALE.value: "Profile this build again.",
     Reason.LAID_OUT.value: "Profile with -instrument.",
+    Reason.NO_ROOM.value: "Raise -max-growth.",
     Reason.SKIPPED.value: "Take it out of -skip-funcs.",
     Reason.DATA_IN_CODE.value: "Move the data to .rodata, or outside the function's bounds.",
     Reason.UNBOUNDED.value: "Add .size, or .cfi_startproc and .cfi_endproc.",

@@ -19,12 +19,11 @@ from bolt_py.ir.function import Function
 from bolt_py.lift.traits import Trait
 from bolt_py.safety.permits import Permits
 
-MAX_STEPS = 200  # Instructions that a search for a free register looks at.
+MAX_SEARCH_STEPS = 80  # Instructions that a search for a free register looks at.
+MAX_STEPS = 200  # The same for the uses of what a guard overwrites.
 MAX_CALL_DEPTH = 2
-# The index byte of an operand that counts from %rsp, and then a negative displacement of any size.
-BELOW_STACK = re.compile(
-    b"[%s](?=[\x80-\xff]|...\xff)" % re.escape(bytes(range(4, 256, 8))), re.DOTALL
-)
+# The ModRM and SIB bytes of an operand that counts from %rsp, and its negative displacement.
+BELOW_STACK = re.compile(rb"[\x44-\x7c](?=\x24[\x80-\xff])|[\x84-\xbc](?=\x24...\xff)", re.DOTALL)
 
 
 def may_be_inlined(permits: Permits, callee: Function) -> bool:
@@ -81,7 +80,7 @@ def find_free_register(permits: Permits, callee: Function) -> int | None:
             if not (waiting := waiting & free) or (address, waiting) in seen:
                 break
             seen.add((address, waiting))
-            if len(seen) > MAX_STEPS:
+            if len(seen) > MAX_SEARCH_STEPS:
                 return None
             free &= ~(waiting & operation.reads)
             waiting &= ~operation.overwrites

@@ -9,8 +9,9 @@ from functools import cached_property
 import numpy as np
 
 from bolt_py.arrays import Bools, Ints, distinct, find, find_range, ints
+from bolt_py.elf.binary import within
 from bolt_py.elf.constants import SHF_WRITE
-from bolt_py.lift.data_pointers import Words, data_areas, within
+from bolt_py.lift.data_pointers import Words, data_areas
 from bolt_py.lift.program import Program
 from bolt_py.lift.survey import TAKEN, References
 

@@ -15,9 +15,9 @@ from bolt_py.arch.x86.operands import Memory, Register
 from bolt_py.arch.x86.orderings import is_ordering, may_be_ordered
 from bolt_py.arch.x86.stack import WORD
 from bolt_py.arrays import Bools, find
+from bolt_py.elf.binary import within
 from bolt_py.elf.constants import PT_INTERP
 from bolt_py.ir.reasons import Pin, Reason
-from bolt_py.lift.data_pointers import within
 from bolt_py.lift.program import Program
 from bolt_py.lift.survey import READ, TAKEN, References
 from bolt_py.safety.holders import Step, follow, read_step

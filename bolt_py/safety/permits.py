@@ -6,12 +6,12 @@ from itertools import chain
 import numpy as np
 
 from bolt_py.arrays import Bools, Ints, distinct, find, ints
+from bolt_py.elf.binary import within
 from bolt_py.elf.library import is_allocator
 from bolt_py.elf.lsda import TypeTable, parse_lsda
 from bolt_py.elf.pointers import OMIT
 from bolt_py.errors import BadInputError
 from bolt_py.ir.reasons import Pin
-from bolt_py.lift.data_pointers import within
 from bolt_py.lift.program import Program
 from bolt_py.lift.stored_labels import Links
 from bolt_py.lift.survey import READ, TAKEN

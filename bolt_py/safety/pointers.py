@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bolt_py.arrays import Bools, Ints, distinct, find, find_range, joined
+from bolt_py.elf.binary import within
 from bolt_py.elf.vtables import find_vtables
-from bolt_py.lift.data_pointers import within
 from bolt_py.lift.program import Program
 from bolt_py.lift.regions import FILLER
 from bolt_py.safety.permits import Permits

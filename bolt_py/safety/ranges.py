@@ -7,9 +7,8 @@ import numpy as np
 
 from bolt_py.arch.x86.engine import REGISTERS, disassemble
 from bolt_py.arrays import Ints, distinct, find, ints, joined
-from bolt_py.elf.binary import Binary
+from bolt_py.elf.binary import Binary, within
 from bolt_py.ir.reasons import Pin, Reason
-from bolt_py.lift.data_pointers import within
 from bolt_py.lift.program import Program
 from bolt_py.lift.regions import Regions
 from bolt_py.lift.survey import TAKEN

@@ -9,8 +9,8 @@ import numpy as np
 from bolt_py.arch.x86.operands import RAX, Memory, Operand, Register
 from bolt_py.arch.x86.stack import WORD
 from bolt_py.arrays import Bools, Ints, distinct, find, ints
+from bolt_py.elf.binary import within
 from bolt_py.ir.reasons import Pin, Reason
-from bolt_py.lift.data_pointers import within
 from bolt_py.lift.program import Program
 from bolt_py.lift.survey import CALLED
 from bolt_py.lift.traits import Trait

@@ -10,10 +10,11 @@ from bolt_py.arch.x86.decode import TRAPS
 from bolt_py.arch.x86.operands import ARGUMENTS, RDX, RIP, SCRATCH, Memory, Operand, Register
 from bolt_py.arch.x86.stack import WORD
 from bolt_py.arrays import Bools, Ints, distinct, find, find_range, ints, spread, windows
+from bolt_py.elf.binary import within
 from bolt_py.elf.constants import PT_INTERP, SHF_WRITE
 from bolt_py.elf.library import never_returns
 from bolt_py.ir.reasons import Pin, Reason
-from bolt_py.lift.data_pointers import data_areas, within
+from bolt_py.lift.data_pointers import data_areas
 from bolt_py.lift.program import Program
 from bolt_py.lift.stored_labels import Links, is_chained
 from bolt_py.lift.survey import TAKEN

@@ -70,17 +70,17 @@ def _check(subject: Subject, workers: Workers) -> Verified:
     check_resumes(flow, old)
     in_code = Redirections.join([operands, read_code_patches(flow)])
     inner = Workers(max(1, (workers.count or len(os.sched_getaffinity(0))) // 3))
-    checks: list[Callable[[], object]] = [
-        partial(check_flow, flow),
+    checks: list[Callable[[], object]] = [  # The longest first, so that workers end together.
         partial(_check_patches, flow, evictions, in_code, pointers, inner),
         partial(_check_unwind_data, flow, inner),
     ]
-    if counting:
-        checks.append(partial(check_counted_flow, flow, *counting))
     if subject.map.version > 1:  # Version 1 records no evidence, and has no inlining.
+        checks.append(partial(check_inlining, flow, old, cases, inner))
         checks.append(partial(check_evidence, flow, old, in_code, inner))
         checks.append(partial(check_callees, flow, old))
-        checks.append(partial(check_inlining, flow, old, cases, inner))
+    checks.append(partial(check_flow, flow))
+    if counting:
+        checks.append(partial(check_counted_flow, flow, *counting))
     sizes = [(subject.code_end - subject.map.code_address) // 2] * len(checks)
     list(workers.map("Checking", lambda batch: [bool(check()) for check in batch], checks, sizes))
     return Verified(int((code.role != maps.PADDING).sum()), len(subject.map.patches))

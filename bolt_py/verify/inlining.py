@@ -30,7 +30,7 @@ CALL_WEIGHT = 200  # As much work as so many bytes of code.
 DROP_WORD, NOP = bytes.fromhex("488d642408"), 0x90
 # It saves %rax below the stack, and computes the address there. The distance is left out here.
 SPILLING_PUSH = bytes.fromhex("48894424f0 488d05 48894424f8 488b4424f0 ff7424f8")
-MAYBE_BELOW_STACK = re.compile(rb"\x24(?=[\x80-\xff]|...\xff)", re.DOTALL)
+MAYBE_BELOW_STACK = re.compile(rb"(?=[\x40-\x7f]\x24[\x80-\xff]|[\x80-\xbf]\x24...\xff)", re.DOTALL)
 FEATURES, SHADOW_STACK = (0xC0000002).to_bytes(4, "little") + (4).to_bytes(4, "little"), 2
 MAX_STEPS, LOOK_AHEAD = 2000, 8
 GUARDED = Register(R11, 8)

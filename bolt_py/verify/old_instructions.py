@@ -14,7 +14,7 @@ from bolt_py.elf.cfi import read_rows
 from bolt_py.errors import BadInputError
 from bolt_py.verify.flow import Flow
 
-LONGEST = 15
+LONGEST, READ_AHEAD = 15, 48
 ENDS_FLOW = ("jmp", "ret", "ud2", "ud1", "ud0", "hlt", "")
 
 
@@ -74,7 +74,7 @@ class OldInstructions:
         """One with no mnemonic, if the bytes cannot be decoded."""
         if address not in self._known:
             read = self._subject.original.read
-            code = read(address, 2 * LONGEST) or read(address, self.bounds(address)[1] - address)
+            code = read(address, READ_AHEAD) or read(address, self.bounds(address)[1] - address)
             self._known[address] = Instruction(address, address + 1, read_operation(b""), "")
             self._known.update((each.address, each) for each in read_instructions(code, address))
         return self._known[address]

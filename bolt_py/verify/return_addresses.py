@@ -15,6 +15,8 @@ from bolt_py.verify.subject import read_integers
 
 Cases = Mapping[int, Set[int]]  # Where indirect jumps are known to lead.
 STACK, FRAME = Register(RSP, 8), Register(RBP, 8)
+BOTH_POINTERS = 1 << RSP | 1 << RBP
+DATA_ONLY = ("mov", "cmp", "test", "lea", "add", "sub", "and", "or", "xor", "sh", "set", "cmov")
 SMALL = 48  # Bytes. Such a function may be a thunk, and is always walked.
 ON_STACK = re.compile(
     rb"[\x04\x0c\x14\x1c\x24\x2c\x34\x3c\x44\x4c\x54\x5c\x64\x6c\x74\x7c]\x24|[\x48\x49]\x89[\xe0-\xe7]"
@@ -47,7 +49,12 @@ def walk_stack(old: OldInstructions, entry: int, cases: Cases) -> StackWalk:
             walk.depths[address] = depth
             here = old.at(address)
             is_return &= here.mnemonic == "nop"
-            has_frame |= depth == 8 and here.operation[:2] == ("mov", (FRAME, STACK))
+            operation = here.operation
+            is_idle = not (operation.reads | operation.writes) & BOTH_POINTERS
+            if is_idle and here.end < end and here.mnemonic.startswith(DATA_ONLY):  # Most are.
+                address = here.end
+                continue
+            has_frame |= depth == 8 and operation[:2] == ("mov", (FRAME, STACK))
             if _touches(here, depth, has_frame):
                 walk.touch = address
                 if not walk.use and _is_more_than_read(old, here):
@@ -55,7 +62,7 @@ def walk_stack(old: OldInstructions, entry: int, cases: Cases) -> StackWalk:
             walk.is_regular &= here.mnemonic != "syscall"  # It may come back on another stack.
             if here.end == end and depth == 0 and _runs_on(here):
                 walk.tail_calls.add(end)
-            if here.operation.writes >> RSP & 1 and here.mnemonic not in ("call", "ret"):
+            if operation.writes >> RSP & 1 and here.mnemonic not in ("call", "ret"):
                 depth = _depth_after(here, depth, has_frame, walk)
             if here.mnemonic == "call":
                 if here.target == here.end and depth is not None:

@@ -5,6 +5,7 @@ typedef u64 Function(u64);
 Function callee, bare_caller, entered, enters, is_read, reads, case_inside, unchecked;
 Function compares_labels, label_is_taken, label_is_listed, calls_peeker;
 Function calls_switcher, calls_sparing, calls_twice, calls_pointer, keeps_flags;
+Function passes_flags, calls_over_data;
 Function method, taken_method, stored;
 extern Function *volatile _ZTV5Shape[], *volatile _ZTV6Circle[], *volatile plain_pointer;
 u64 takes_label(void);
@@ -52,6 +53,14 @@ begin calls_pointer; mov plain_pointer(%rip), %rsi; call *%rsi; inc %rax; ret; e
 begin keeps_flags
     xor %eax, %eax; and $3, %edi; cmp $2, %edi; je 1f; setb %al; ret; 1: sete %al; ret
 endfunc keeps_flags
+begin calls_over_data
+    mov %rdi, -16(%rsp); xor %eax, %eax; call sparing; mov -16(%rsp), %rax; ret
+endfunc calls_over_data
+begin passes_flags
+    xor %ecx, %ecx; lea .Lflags(%rip), %rdx; movslq (%rdx,%rcx,4), %rax; add %rdx, %rax
+    cmp $50, %edi; jmp *%rax
+    .Lreader: mov $0, %eax; setb %al; ret; .Lunused: ud2
+endfunc passes_flags
 
 .irp name, method, taken_method, stored
     .balign 64; func \name; mov $14, %eax; ret; endfunc \name
@@ -60,6 +69,7 @@ endfunc keeps_flags
 .section .rodata; .balign 8
 .Lcases: .long .Llate - .Lcases, .Learly - .Lcases, 1 << 30
 .Lunchecked: .long .Leven - .Lunchecked, .Lodd - .Lunchecked, 1 << 30
+.Lflags: .long .Lreader - .Lflags, .Lunused - .Lflags, 1 << 30
 .section .data.rel.ro; .balign 8
 .Llabels: .quad .Lfirst, .Lsecond, 0
 .quad .Llisted, 0
@@ -75,6 +85,7 @@ static void run(int eval) {
         note(unchecked(i) + compares_labels(i) + label_is_taken(i) + label_is_listed(i));
         note(calls_peeker(i) + calls_switcher(i) + calls_sparing(i));
         note(calls_twice(i) + calls_pointer(i) + keeps_flags(i));
+        note(calls_over_data(i) + passes_flags(i));
         note(_ZTV5Shape[2](i) + _ZTV5Shape[3](i) + (_ZTV5Shape[3] == taken_method));
         CHECK(_ZTV5Shape[2] == _ZTV6Circle[2] && takes_label());
     }

@@ -23,7 +23,21 @@ __asm__(".text\n.p2align 4\n.type chain,@function\nchain: .cfi_startproc\n .byte
         " 1: jmp 4f\n 2: test $3, %dil\n jne 1b\n jmp 3f\n .p2align 3\n 3: inc %rdi\n .p2align 3\n"
         " 4: cmp $20, %rdi\n jl leaf\n mov %rdi, %rax\n ret\n .cfi_endproc\n .size chain,.-chain");
 
+// It has two usual cases.
+KEEP static void skewed(volatile long x) {
+    switch (x) {
+    case 0: sink += 2; break;
+    case 1: sink ^= 5; break;
+    case 2: sink *= 3; break;
+    case 3: sink -= 9; break;
+    case 4: sink |= 8; break;
+    case 5: sink <<= 1; break;
+    case 6: sink &= 77; break;
+    }
+}
+
 KEEP static long nested(long x) {
+    skewed(x % 101 == 0 ? 3 + x % 3 : x % 16 == 0);
     long sum = leaf(x) + forward(x);
     if (x == 1001) sum += other(sum) + getpid() * 0;
     return sum + (x % 5 ? other(x) : 0);

@@ -48,9 +48,9 @@ def _find_loop_tops(nodes: list[Node], hot_count: int) -> set[Node]:
 
 def _in_cycles(nodes: list[Node]) -> set[Node]:
     """A jump back in the order may only be a join. A dispatch is taken to lead to any node."""
-    graph: nx.DiGraph[Node] = nx.DiGraph()
-    graph.add_edges_from((node, edge.node) for node in nodes for edge in node.edges if edge.node)
     if any(jump.targets for jump in nodes[0].function.jumps.values()):
         return set(nodes)
+    graph: nx.DiGraph[Node] = nx.DiGraph()
+    graph.add_edges_from((node, edge.node) for node in nodes for edge in node.edges if edge.node)
     cycles = (each for each in nx.strongly_connected_components(graph) if len(each) > 1)
     return set(nx.nodes_with_selfloops(graph)).union(*cycles)

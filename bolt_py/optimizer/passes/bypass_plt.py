@@ -9,16 +9,17 @@ from bolt_py.optimizer.setting import Setting
 
 def bypass_plt(body: Body, setting: Setting) -> None:
     slots = setting.permits.program.regions.got_slots
-    sites = [
-        sorted(
+    functions = {each.function.index: each.function for each in body.instances}
+    sites = {
+        index: sorted(
             (function.addresses[row], function.sizes[row], slots[function.targets[row]])
             for row in function.calls
             if function.targets[row] in slots and function.kinds[row] == x86.CALL
         )
-        for function, *_ in body.instances
-    ]
+        for index, function in functions.items()
+    }
     for node in body.nodes:
-        if own := sites[node.context]:
+        if own := sites[node.function.index]:
             node.steps = [new for step in node.steps for new in _split(step, own)]
         if node.needs_jump and node.onward and node.onward.address in slots:
             block = node.function.blocks[node.number]
@@ -32,7 +33,9 @@ def _split(step: Step, sites: list[tuple[int, int, int]]) -> list[Step]:
         return [step]
     steps: list[Step] = []
     start = step.start
-    for site, size, slot in sites[bisect_left(sites, (start,)) : bisect_left(sites, (step.end,))]:
+    if not (own := sites[bisect_left(sites, (start,)) : bisect_left(sites, (step.end,))]):
+        return [step]
+    for site, size, slot in own:
         steps += [Copy(start, site), GotCall(site, slot, False)]
         start = site + size
     return [*steps, Copy(start, step.end)]

@@ -5,7 +5,6 @@ import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -21,7 +20,7 @@ from bolt_py.errors import BadInputError
 from bolt_py.files import open_input
 from bolt_py.profile.addresses import AddressProfile, Names
 from bolt_py.profile.formats.fdata import UnfinishedError
-from bolt_py.profile.formats.spanning import read_counts, split_graphs
+from bolt_py.profile.formats.spanning import read_counts
 from bolt_py.profile.model import EXTERNAL, no_rows, sum_rows
 
 VERSION = 2
@@ -119,16 +118,12 @@ class CounterFile:
         if ((steps < 0) | (steps > MAX_ADDRESS) | (sizes < 0) | (sizes > MAX_ADDRESS)).any():
             raise BadInputError(f"{self.path}: the counter file names an impossible range")
         indirect = self._indirect_calls(np.frombuffer(returns, "<i8").reshape(-1, 2))
-        rows, entries = read_counts(str(self.path), chunks, self.origin, self.counters)
+        rows, entries, counted = read_counts(str(self.path), chunks, self.origin, self.counters)
         _check_counts(self.path, rows[:, 2], entries[:, 1])
         branches = _attribute(rows, entries, indirect)
         starts = np.cumsum(steps)
-        return AddressProfile(branches), Names(starts, starts + sizes, text(listed).split("\0"))
-
-    def counted_entries(self) -> list[int]:
-        """The address of each function that has counters, whether it ran or not."""
-        graphs = split_graphs(str(self.path), islice(self._unpack(), 3, None), self.origin)
-        return [self.origin + header[0] for header, _ in graphs]
+        names = Names(starts, starts + sizes, text(listed).split("\0"))
+        return AddressProfile(branches, counted=counted), names
 
     def _unpack(self) -> Iterator[bytes]:
         reader = self.chunks.at(HEADER.size, "the description")

@@ -32,11 +32,12 @@ class _Graphs(NamedTuple):
 
 def read_counts(
     where: str, chunks: Iterable[bytes], origin: int, counters: Ints
-) -> tuple[Ints, Ints]:
-    """Rows of from, to and count; and of the address and the count of entered functions."""
+) -> tuple[Ints, Ints, Ints]:
+    """Rows of from, to and count; of each entered function and its count; and all functions."""
     ran = np.append(0, np.cumsum(counters != 0)).data
     solved, tables, first = [], bytearray(), 0
     headers: list[int] = []
+    starts = []
 
     def flush() -> None:
         words = np.frombuffer(bytes(tables), "<i4").astype(np.int64)
@@ -44,8 +45,9 @@ def read_counts(
         solved.append(_solve(graphs, np.append(counters, 0)))
         del tables[:], headers[:]
 
-    for header, table in split_graphs(where, chunks, origin):
+    for header, table in _split_graphs(where, chunks, origin):
         own = header[1]
+        starts.append(header[0])
         if first + own > len(counters):
             raise _cut(where, origin + header[0])
         if ran[first + own] > ran[first]:
@@ -57,10 +59,11 @@ def read_counts(
     if first != len(counters):
         raise BadInputError(f"{where}: the counter file's graphs do not fit its counters")
     flush()
-    return np.concatenate([s[0] for s in solved]), np.concatenate([s[1] for s in solved])
+    rows, entries = (np.concatenate(parts) for parts in zip(*solved))
+    return rows, entries, origin + ints(starts)
 
 
-def split_graphs(
+def _split_graphs(
     where: str, chunks: Iterable[bytes], origin: int
 ) -> Iterator[tuple[list[int], memoryview]]:
     """Each function's header, and the words that follow it."""

@@ -161,10 +161,8 @@ def run_regression_tests(tree: Path, major: str) -> None:
         "*/src/test/regress", cwd=place)  # fmt: skip
     run("apt-get", "-qq", "download", f"postgresql-server-dev-{major}={version}", cwd=place)
     run("dpkg", "-x", *place.glob("*.deb"), place / "dev")
-    tests, headers = (
-        place / "src/test/regress",
-        place / f"dev/usr/include/postgresql/{major}/server",
-    )
+    tests = place / "src/test/regress"
+    headers = place / f"dev/usr/include/postgresql/{major}/server"
     run("gcc", "-shared", "-fPIC", f"-I{headers}", tests / "regress.c", "-o", place / "regress.so")
     for module in ("autoinc.so", "refint.so"):
         shutil.copy(tree / "lib" / module, place)

@@ -163,10 +163,8 @@ class Assembler:
                     load = next(
                         s for s in self._binary.loads if 0 <= origin - s.address < s.file_size
                     )
-                    shift, shifted = (
-                        load.offset - load.address,
-                        range(load.address, load.address + load.file_size),
-                    )
+                    shift = load.offset - load.address
+                    shifted = range(load.address, load.address + load.file_size)
                 code += data[origin + shift : origin + shift + size]
                 continues = (
                     bool(rows)

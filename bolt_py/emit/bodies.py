@@ -119,11 +119,9 @@ class _Writer:
         self._guard(snippets.compare_callee(operand, is_low), fixups, snippets.NOT_EQUAL, guard)
 
     def _write_dispatch(self, node: Node, dispatch: Dispatch) -> None:
-        memory, table, row = (
-            dispatch.memory,
-            dispatch.clone.table,
-            node.function.positions[dispatch.site],
-        )
+        memory = dispatch.memory
+        table = dispatch.clone.table
+        row = node.function.positions[dispatch.site]
         if dispatch.checks_base:
             target = node.function.operation(row).operands[0]
             free = (

@@ -16,11 +16,9 @@ def make_map(
     program: Program, placement: Placement, patches: Patches, with_tables: Iterable[int]
 ) -> AddressMap:
     """`with_tables` are the moved functions that have tables of labels."""
-    binary, pieces, rows = (
-        program.binary,
-        placement.pieces[:, :3].copy(),
-        patches.rows(program.binary),
-    )
+    binary = program.binary
+    pieces = placement.pieces[:, :3].copy()
+    rows = patches.rows(program.binary)
     pads = np.flatnonzero(pieces[:, 0] == PADDING)
     pieces[pads, 2] = pieces[pads - 1, 2] + pieces[pads - 1, 1]  # This packs best.
     families = map(program.parts_of, sorted(with_tables))

@@ -43,14 +43,15 @@ def lift_functions(
             addresses = code.address[own].tolist()
             kinds, sizes, opcodes, effects = (column[own] for column in small)
             function = Function(
-                *(
-                    index,
-                    parts,
-                    b"".join(piece for _, piece in pieces[low:done]),
-                    addresses,
-                    code.target[own].tolist(),
-                ),
-                *(kinds, sizes, opcodes, effects),
+                index=index,
+                parts=parts,
+                code=b"".join(piece for _, piece in pieces[low:done]),
+                addresses=addresses,
+                targets=code.target[own].tolist(),
+                kinds=kinds,
+                sizes=sizes,
+                opcodes=opcodes,
+                effects=effects,
                 operands=list(compress(count(), has_operand[own])),
                 positions=dict(zip(addresses, count())),
                 unwind=read_unwind(program, parts),
@@ -64,12 +65,10 @@ def lift_functions(
 
 
 def _lift(program: Program, function: Function, seen: Iterable[int]) -> None:
-    parts, positions, kinds, unwind = (
-        function.parts,
-        function.positions,
-        function.kinds,
-        function.unwind,
-    )
+    parts = function.parts
+    positions = function.positions
+    kinds = function.kinds
+    unwind = function.unwind
     leaders, indirect = _follow_branches(function)
     if unwind:
         pads = {site.landing_pad for site in unwind.sites}

@@ -127,10 +127,8 @@ def _editable_words(permits: Permits, body: Body) -> Ints:
             kind, offsets = maps.TABLE_ENTRY, list(range(first, first + 4 * length, 4))
         else:
             first = int(np.searchsorted(program.words_by_place.place, table.address))
-            kind, offsets = (
-                maps.POINTER,
-                program.words_by_place.offset[first : first + length].tolist(),
-            )
+            kind = maps.POINTER
+            offsets = program.words_by_place.offset[first : first + length].tolist()
         for offset, target in zip(offsets, table.targets):
             if target in labels and offset >= 0:
                 rows += (kind, offset, target, evidence, table.address)

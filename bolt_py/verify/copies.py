@@ -4,7 +4,7 @@ Only the new bytes are decoded. An old instruction that has the same bytes outsi
 displacement decodes the same way, so its operand is read from the same place.
 """
 
-from dataclasses import dataclass
+from dataclasses import Field, dataclass, fields
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -51,19 +51,23 @@ def check_copies(subject: Subject, workers: Workers) -> tuple[NewCode, Redirecti
     check = partial(_check_span, subject)
     found = list(workers.map("Checking copies", check, spans, [BATCH_BYTES] * len(spans)))
     values = Redirections.join([values for _, values in found])
+    parts = [code for code, _ in found]
+    del found
+    return _join(parts), values
+
+
+def _join(parts: list[NewCode]) -> NewCode:
+    """It empties `parts`, and frees each column once joined: an instrumented file has many rows."""
     none = disassembly.Listing.join([])
     empty = NewCode(none, none.size, ints([]), none.size, np.zeros(0, np.int32), none.is_branch)
-    parts = [empty, *(code for code, _ in found)]
-    rows = [{**vars(part.listing), **vars(part)} for part in parts]
-    del found, parts  # Each column is freed as it is joined: an instrumented file has many rows.
+    rows = [vars(part.listing) | vars(part) | {"listing": None} for part in (empty, *parts)]
+    parts.clear()
 
-    def join(name: str) -> Any:
-        return np.concatenate([row.pop(name) for row in rows])
+    def column(field: Field[Any]) -> Any:
+        return np.concatenate([row.pop(field.name) for row in rows])
 
-    for row in rows:
-        del row["listing"]
-    listing = disassembly.Listing(*map(join, vars(none)))
-    return NewCode(listing, *map(join, list(vars(empty))[1:])), values
+    listing = disassembly.Listing(*map(column, fields(none)))
+    return NewCode(listing, *map(column, fields(empty)[1:]))
 
 
 def _check_sources(subject: Subject) -> None:
@@ -192,12 +196,12 @@ def _find_displacements(subject: Subject, code: disassembly.Listing) -> Ints:
 
 
 def _changed_immediate(
-    subject: Subject, code: disassembly.Listing, row: int, old: int, fields: Ints
+    subject: Subject, code: disassembly.Listing, row: int, old: int, displacements: Ints
 ) -> Redirections:
     address, size = int(code.address[row]), int(code.size[row])
     new_bytes, old_bytes = subject.output.read(address, size), subject.original.read(old, size)
     masked = bytearray(old_bytes)
-    if (field := int(fields[row]) - address) > 0:
+    if (field := int(displacements[row]) - address) > 0:
         masked[field : field + 4] = new_bytes[field : field + 4]
     for at in () if subject.original.is_position_independent else (size - 4, size - 8):
         before, after = (int.from_bytes(b[at : at + 4], "little") for b in (old_bytes, new_bytes))

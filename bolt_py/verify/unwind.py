@@ -175,10 +175,8 @@ def _read_both(
 ) -> tuple[Unwinding, Unwinding]:
     numbers: dict[Hashable, int] = {None: PASS_THROUGH}
     original, is_plain = subject.original, subject.map.version > 1
-    new, old = (
-        Unwinding(numbers, [], is_plain),
-        Unwinding(numbers, subject.functions.index.lsdas, is_plain),
-    )
+    new = Unwinding(numbers, [], is_plain)
+    old = Unwinding(numbers, subject.functions.index.lsdas, is_plain)
     try:
         for fde in fdes:
             new.add(

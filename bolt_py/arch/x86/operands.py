@@ -152,7 +152,6 @@ def _read_operand(text: str) -> Operand:
             indexer, scale = _REGISTERS[name].number, int(factor or 1)
         elif name in _REGISTERS:
             base = _REGISTERS[name].number
-    size = (
-        0 if head.endswith(("fs:", "gs:")) else _SIZES.get(head.partition(" ")[0], 0)
-    )  # 0 matches no plain load.
+    is_thread_local = head.endswith(("fs:", "gs:"))  # Its size is then 0, like no plain load's.
+    size = 0 if is_thread_local else _SIZES.get(head.partition(" ")[0], 0)
     return Memory(base, indexer, scale, offset, size)

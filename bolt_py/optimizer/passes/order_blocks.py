@@ -20,9 +20,7 @@ def order_blocks(body: Body, setting: Setting) -> None:
     if is_wanted and not has_only_calls_counted(body, setting):
         body.hot = _ordered(body.hot, policy)
     if not policy.trusts_zero:  # A block without samples may well run, and must not be far then.
-        main = range(
-            body.function.start, body.function.parts[0].end
-        )  # Not the compiler's cold parts.
+        main = range(body.function.start, body.function.parts[0].end)  # Without its cold parts.
         body.hot += [node for node in body.cold if node.label in main]
         body.cold = [node for node in body.cold if node.label not in main]
 

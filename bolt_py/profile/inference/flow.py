@@ -167,10 +167,8 @@ class _MarkovChain:
         for limit in (1, 2, 4, MAX_BYPASS_EDGES, MAX_BYPASS_EDGES):
             for node in nodes:
                 has_loop = node in successors[node]
-                num_in, num_out = (
-                    len(predecessors[node]) - has_loop,
-                    len(successors[node]) - has_loop,
-                )
+                num_in = len(predecessors[node]) - has_loop
+                num_out = len(successors[node]) - has_loop
                 if num_in * num_out <= limit and num_in * num_out <= num_in + num_out + 1:
                     self._remove(node)
             nodes = [node for node in reversed(nodes) if is_left[node]]

@@ -24,7 +24,7 @@ from bolt_py.profile.fitting import fit_profile, open_profile
 from bolt_py.report import summary
 from bolt_py.results import CheckResult, InstrumentResult, OptimizeResult
 from bolt_py.safety.permits import find_permits
-from bolt_py.workers import Progress, Workers
+from bolt_py.workers import Progress, Workers, release_memory
 
 OPTIMIZED_GROWTH, INSTRUMENTED_GROWTH = 2, 6  # Room to look for, as a multiple of the code.
 
@@ -49,6 +49,7 @@ def instrument(
     data, warnings = build_instrumented(permits.program, work, options, room)
     result = summary.of_instrumenting(permits.program, work, options, selection.warnings + warnings)
     del permits, work  # The verifier needs the memory, and must not need anything else.
+    release_memory()
     checked = _verify(elf, parse_binary(output, data), workers)  # Before anything is written.
     return summary.conclude(result, checked, write_binary(output, data, elf.path, privileged=False))
 

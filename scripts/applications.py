@@ -78,7 +78,7 @@ def print_speedup(name: str, time_both: Callable[[list[Any]], list[float]], *sid
 
 def compile_with(tree: Path, source: str, output: str = "-") -> list[object]:
     path = SAMPLES / "workloads" / "inputs" / source
-    return [tree / "bin/clang++", "-std=c++17", "-O2", "-c", path, "-o", output]
+    return [tree / "bin/clang++", "-std=c++17", "-O2", "-w", "-c", path, "-o", output]
 
 
 def shares() -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from bolt_py.arrays import distinct
@@ -69,7 +69,13 @@ def _check(subject: Subject, workers: Workers) -> Verified:
     cases = check_cases(flow, old)
     check_resumes(flow, old)
     in_code = Redirections.join([operands, read_code_patches(flow)])
-    inner = Workers(max(1, (workers.count or len(os.sched_getaffinity(0))) // 3))
+    if counting:  # All of the code has been copied, and checks side by side take too much memory.
+        outer, inner = replace(workers, count=1), Workers(workers.count)
+    else:
+        outer, inner = (
+            workers,
+            Workers(max(1, (workers.count or len(os.sched_getaffinity(0))) // 3)),
+        )
     checks: list[Callable[[], object]] = [  # The longest first, so that workers end together.
         partial(_check_patches, flow, evictions, in_code, pointers, inner),
         partial(_check_unwind_data, flow, inner),
@@ -82,7 +88,7 @@ def _check(subject: Subject, workers: Workers) -> Verified:
     if counting:
         checks.append(partial(check_counted_flow, flow, *counting))
     sizes = [(subject.code_end - subject.map.code_address) // 2] * len(checks)
-    list(workers.map("Checking", lambda batch: [bool(check()) for check in batch], checks, sizes))
+    list(outer.map("Checking", lambda batch: [bool(check()) for check in batch], checks, sizes))
     return Verified(int((code.role != maps.PADDING).sum()), len(subject.map.patches))
 
 

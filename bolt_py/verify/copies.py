@@ -4,7 +4,7 @@ Only the new bytes are decoded. An old instruction that has the same bytes outsi
 displacement decodes the same way, so its operand is read from the same place.
 """
 
-from dataclasses import Field, dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -38,8 +38,14 @@ class NewCode:
     role: Bytes  # The kind of its piece.
     old: Ints  # Its old address; NOWHERE for padding.
     old_size: Bytes  # Of the old instruction; 1 for most that are no copies.
-    context: NDArray[np.int32]
+    context: NDArray[np.integer[Any]]
     is_inner: Bools  # It relies on the instruction before it, so nothing may jump to it.
+
+    @property
+    def columns(self) -> list[NDArray[Any]]:
+        """Those of the listing first."""
+        _, *own = vars(self).values()
+        return [*vars(self.listing).values(), *own]
 
 
 def check_copies(subject: Subject, workers: Workers) -> tuple[NewCode, Redirections]:
@@ -49,25 +55,22 @@ def check_copies(subject: Subject, workers: Workers) -> tuple[NewCode, Redirecti
     cuts = distinct(joined([ints([0, len(subject.map.pieces)]), subject.pieces_at(marks)])).tolist()
     spans = list(pairwise(cuts))
     check = partial(_check_span, subject)
-    found = list(workers.map("Checking copies", check, spans, [BATCH_BYTES] * len(spans)))
-    values = Redirections.join([values for _, values in found])
-    parts = [code for code, _ in found]
-    del found
-    return _join(parts), values
-
-
-def _join(parts: list[NewCode]) -> NewCode:
-    """It empties `parts`, and frees each column once joined: an instrumented file has many rows."""
     none = disassembly.Listing.join([])
-    empty = NewCode(none, none.size, ints([]), none.size, np.zeros(0, np.int32), none.is_branch)
-    rows = [vars(part.listing) | vars(part) | {"listing": None} for part in (empty, *parts)]
-    parts.clear()
+    empty = NewCode(
+        none, none.size, ints([]), none.size, np.zeros(0, _context_type(subject)), none.is_branch
+    )
+    columns, values = [bytearray() for _ in empty.columns], []  # They grow without being copied.
+    for part, found in workers.map("Checking copies", check, spans, [BATCH_BYTES] * len(spans)):
+        values.append(found)
+        for column, more in zip(columns, part.columns):
+            column += more.tobytes()
+    whole = [np.frombuffer(column, like.dtype) for column, like in zip(columns, empty.columns)]
+    split = len(vars(none))
+    return NewCode(disassembly.Listing(*whole[:split]), *whole[split:]), Redirections.join(values)
 
-    def column(field: Field[Any]) -> Any:
-        return np.concatenate([row.pop(field.name) for row in rows])
 
-    listing = disassembly.Listing(*map(column, fields(none)))
-    return NewCode(listing, *map(column, fields(empty)[1:]))
+def _context_type(subject: Subject) -> type[np.integer[Any]]:
+    return np.int32 if len(subject.map.inlined) else np.int8
 
 
 def _check_sources(subject: Subject) -> None:
@@ -101,7 +104,7 @@ def _check_span(subject: Subject, batch: list[tuple[int, int]]) -> tuple[NewCode
     old = np.where(role == maps.PADDING, NOWHERE, olds[piece] + inward * is_copy)
     is_sequence = np.isin(role, (maps.ENTER, maps.GUARD, maps.CASE))
     is_guarded = subject.map.pieces[span.start + piece - 1, 0] == maps.GUARD
-    context = subject.map.contexts[span][piece].astype(np.int32)
+    context = subject.map.contexts[span][piece].astype(_context_type(subject))
     sizes_before = np.where(is_copy, listing.size, 1).astype(np.uint8)
     code = NewCode(
         listing, role, old, sizes_before, context, (is_sequence & (inward > 0)) | is_guarded

@@ -11,7 +11,7 @@ import numpy as np
 from bolt_py.arrays import Ints, joined, windows
 from bolt_py.elf import address_map as maps
 from bolt_py.elf import constants as c
-from bolt_py.verify.flow import Flow
+from bolt_py.verify.flow import ROWS_AT_ONCE, Flow
 from bolt_py.verify.subject import Subject
 
 # In hexadecimal. `cc` stands for a counter's displacement, `rr` for the start-up code's.
@@ -33,19 +33,16 @@ LOOKUPS = [
 ]
 NO_KEY = -(1 << 63)
 LONG_NOP = bytes.fromhex("0f1f840000000000")
-NOPS = [
-    bytes.fromhex(h)
-    for h in (
-        "",
-        "90",
-        "6690",
-        "0f1f00",
-        "0f1f4000",
-        "0f1f440000",
-        "660f1f440000",
-        "0f1f8000000000",
-    )
-]
+SHORT_NOPS = (
+    "",
+    "90",
+    "6690",
+    "0f1f00",
+    "0f1f4000",
+    "0f1f440000",
+    "660f1f440000",
+    "0f1f8000000000",
+)
 
 
 def remove_counters(subject: Subject) -> tuple[Subject, Ints, Ints, Ints]:
@@ -69,24 +66,22 @@ def remove_counters(subject: Subject) -> tuple[Subject, Ints, Ints, Ints]:
     is_added = kinds >= maps.COUNTER
     byte, is_data = np.frombuffer(data, np.uint8), is_runtime | (kinds == maps.TABLE)
     for size in np.unique(sizes[is_added & ~is_data]).tolist():
-        filler = np.frombuffer(LONG_NOP * (size // 8) + NOPS[size % 8], np.uint8)
+        filler = np.frombuffer(
+            LONG_NOP * (size // 8) + bytes.fromhex(SHORT_NOPS[size % 8]), np.uint8
+        )
         byte[offsets[is_added & ~is_data & (sizes == size), None] + np.arange(size)] = filler
     for offset, size in zip(offsets[is_data].tolist(), sizes[is_data].tolist()):
         byte[offset : offset + size] = 0xCC
-    pieces = subject.map.pieces.copy()
-    pieces[is_added, 0] = maps.PADDING
-    plain = replace(
-        subject,
-        output=replace(subject.output, data=bytes(data)),
-        map=replace(subject.map, pieces=pieces),
-    )
+    kinds[is_added] = maps.PADDING  # In place: the map is the verifier's own, and can be large.
+    plain = replace(subject, output=replace(subject.output, data=bytes(data)))
     return plain, joined([clobbers, landings[keeps_flags == 0]]), landings, keys
 
 
 def check_counted_flow(flow: Flow, clobbers: Ints, landings: Ints, keys: Ints) -> None:
-    flow.subject.require(
-        ~flow.reads_flags(clobbers), clobbers, "a counter overwrites flags that are in use"
-    )
+    for low in range(0, len(clobbers), ROWS_AT_ONCE):
+        some = clobbers[low : low + ROWS_AT_ONCE]
+        problem = "a counter overwrites flags that are in use"
+        flow.subject.require(~flow.reads_flags(some), some, problem)
     flow.require(landings, landings, keys, "the lookup")
 
 
@@ -99,11 +94,8 @@ def _counter_range(subject: Subject) -> range:
 
 def _check_counters(subject: Subject, offsets: Ints) -> Ints:
     """Returns those that change the flags."""
-    (kinds, sizes, _), starts, counters = (
-        subject.map.pieces.T,
-        subject.piece_starts,
-        _counter_range(subject),
-    )
+    kinds, sizes, _ = subject.map.pieces.T
+    starts, counters = subject.piece_starts, _counter_range(subject)
     byte, word = np.frombuffer(subject.output.data, np.uint8), windows(subject.output.data, "<i4")
     is_known = kinds != maps.COUNTER
     for form in (form.replace(" ", "") for form in FORMS):
@@ -144,9 +136,8 @@ def _check_lookup(subject: Subject, piece: int) -> list[tuple[int, int, int]]:
     is_closed = len(keys) > 1 << max(0, 32 - number("shift")) and keys[-1] == NO_KEY
     if not is_closed or counters not in room or counters + 8 * slots - 1 not in room:
         raise subject.error_at(start, "the lookup may leave its table or its counters")
-    places = table + np.frombuffer(output.read(table + 8 * slots, 4 * slots), "<i4")[
-        keys != NO_KEY
-    ].astype(np.int64)
+    distances = np.frombuffer(output.read(table + 8 * slots, 4 * slots), "<i4")
+    places = table + distances[keys != NO_KEY].astype(np.int64)
     landing = bytes.fromhex(LANDINGS[keeps_flags])
     if any(output.read(place, len(landing)) != landing for place in places.tolist()):
         raise subject.error_at(start, "a landing of the lookup does not restore the registers")

@@ -30,18 +30,18 @@ class Flow:
 
     @cached_property
     def _working(self) -> tuple[Ints, Ints]:
-        """The address and the context of each piece that is not padding."""
-        rows = np.flatnonzero(self.subject.map.pieces[:, 0] != maps.PADDING)
-        ends = self.subject.piece_starts[rows] + self.subject.map.pieces[rows, 1]
-        return ends, np.append(self.subject.map.contexts[rows], 0)
+        """The end and the context of each piece that is not padding."""
+        pieces, contexts = self.subject.map.pieces, self.subject.map.contexts
+        rows = np.flatnonzero(pieces[:, 0] != maps.PADDING)
+        return self.subject.piece_starts[rows] + pieces[rows, 1], np.append(contexts[rows], 0)
 
-    @cached_property
-    def _is_entry(self) -> Bools:
-        """For each piece that is not padding, whether it stands for a function's first bytes."""
-        kinds, _, olds = self.subject.map.pieces.T
-        return np.append(
-            find(self.subject.functions.entries, olds[kinds != maps.PADDING]) >= 0, True
-        )
+    def _is_entry(self, addresses: Ints) -> Bools:
+        """Whether the code from each address on, past padding, stands for a function's start."""
+        ends = self._working[0]
+        onward = np.searchsorted(ends, addresses, "right")
+        pieces = self.subject.pieces_at(ends[np.minimum(onward, len(ends) - 1)] - 1)
+        is_entry = find(self.subject.functions.entries, self.subject.map.pieces[pieces, 2]) >= 0
+        return np.asarray(is_entry | (onward == len(ends)))
 
     def context_at(self, addresses: Ints) -> Ints:
         """Of the first instruction from there on that is no padding. Old code has 0."""
@@ -69,8 +69,7 @@ class Flow:
             ]
             found[rows] = listing.effect[reached] == flags.READS
             jumps = listing.kind[reached] == disassembly.JMP
-            onward = np.searchsorted(self._working[0], listing.target[reached], "right")
-            jumps &= ~self._is_entry[onward]  # A tail call passes no flags.
+            jumps &= ~self._is_entry(listing.target[reached])  # A tail call passes no flags.
             rows, addresses = rows[jumps], listing.target[reached[jumps]]
         return found
 

@@ -34,13 +34,17 @@ class _Labels:
     def __init__(self, flow: Flow, old: OldInstructions, words: Ints) -> None:
         self.subject, self.old, self.word_places = flow.subject, old, words
         subject, original = flow.subject, flow.subject.original
-        self.labels = old.copied[find(subject.functions.starts, old.copied) < 0]
         self.entry_of: dict[int, int] = {part: entry for entry, part in subject.map.parts.tolist()}
         self.static = read_static_relocations(original, subject.functions.symbols)
         self.leas = scan_leas(original)
         self.places, self.targets, self.is_proven = self._read_words()
-        self.numbers = scan_numbers(original, distinct(self.labels, self.places))
+        is_fixed = not original.is_position_independent
+        self.numbers = scan_numbers(original, distinct(*[old.copied, self.places] * is_fixed))
         self.starts = distinct(self.leas.target, self.numbers.target)
+
+    def is_label(self, addresses: Ints) -> Bools:
+        is_entry = find(self.subject.functions.starts, addresses) >= 0
+        return (find(self.old.copied, addresses) >= 0) & ~is_entry
 
     def function_of(self, address: int) -> int:
         start = self.old.bounds(address)[0]
@@ -110,10 +114,10 @@ def _check_taken(found: _Labels) -> None:
     subject, symbols = found.subject, found.subject.functions.dynamic_symbols
     exported = symbols.values[symbols.has_address]
     subject.require(
-        find(found.labels, exported) < 0, exported, "an address inside a moved function is exported"
+        ~found.is_label(exported), exported, "an address inside a moved function is exported"
     )
     for mentions in (found.leas, found.numbers):
-        rows = np.flatnonzero(find(found.labels, mentions.target) >= 0)
+        rows = np.flatnonzero(found.is_label(mentions.target))
         for field, label in zip(mentions.field[rows].tolist(), mentions.target[rows].tolist()):
             user = found.user_of(field, label)
             is_taken = user and (user.mnemonic == "lea" or label in user.operation.operands)
@@ -188,7 +192,7 @@ def _find_tables(found: _Labels) -> dict[int, tuple[int, int]]:
     bases = _in_data(subject, distinct(found.leas.target))
     firsts = bases + read_integers(subject.original, bases, "<i4")
     seconds = bases + read_integers(subject.original, bases + 4, "<i4")
-    is_listed = (find(found.labels, firsts) >= 0) & (find(found.places, bases) < 0)
+    is_listed = found.is_label(firsts) & (find(found.places, bases) < 0)
     is_listed &= subject.functions.locate(firsts) == subject.functions.locate(seconds)
     for table, label in zip(bases[is_listed].tolist(), firsts[is_listed].tolist()):
         tables[table] = 4, label
@@ -196,7 +200,7 @@ def _find_tables(found: _Labels) -> dict[int, tuple[int, int]]:
     is_first = is_start | (np.diff(found.places, prepend=0) != 8)
     heads = np.maximum.accumulate(np.arange(len(is_first)) * is_first)
     is_address = found.is_proven | (is_start[heads] & (not found.static.present))
-    rows = np.flatnonzero((find(found.labels, found.targets) >= 0) & is_address)
+    rows = np.flatnonzero(found.is_label(found.targets) & is_address)
     problem = "data lists an address inside a moved function"
     subject.require(is_start[heads[rows]], found.targets[rows], problem)
     for table, label in zip(found.places[heads[rows]].tolist(), found.targets[rows].tolist()):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from bolt_py.arch.x86 import disassembly
 from bolt_py.arch.x86.engine import split_instructions
 from bolt_py.arch.x86.operands import RIP, Memory, Operand, Operation, read_operation
-from bolt_py.arrays import Ints, between, distinct
+from bolt_py.arrays import Ints, between
 from bolt_py.elf import address_map as maps
 from bolt_py.elf.cfi import read_rows
 from bolt_py.errors import BadInputError
@@ -66,9 +66,11 @@ class OldInstructions:
 
     @cached_property
     def copied(self) -> Ints:
-        """Every old instruction that has a copy, sorted."""
+        """Every old instruction that has a copy, sorted, and once for each copy."""
         code = self._code
-        return distinct(code.old[(code.role == maps.COPY) | (code.role == maps.BRANCH)])
+        olds: Ints = code.old[(code.role == maps.COPY) | (code.role == maps.BRANCH)]
+        olds.sort()  # In place: in an instrumented file, this is all of the code.
+        return olds
 
     def at(self, address: int) -> Instruction:
         """One with no mnemonic, if the bytes cannot be decoded."""

@@ -37,9 +37,9 @@ def scan_leas(binary: Binary) -> Mentions:
 
 
 def scan_numbers(binary: Binary, wanted: Ints) -> Mentions:
-    """In a fixed-address program, where four bytes of code equal one of the sorted `wanted`."""
+    """Where four bytes of code equal one of the sorted `wanted`."""
     fields, targets = [], []
-    for area in binary.code_areas if len(wanted) and not binary.is_position_independent else ():
+    for area in binary.code_areas if len(wanted) else ():
         numbers = windows(binary.data, "<u4")[area.offset : area.offset + area.size]
         at = np.flatnonzero((numbers >= wanted[0]) & (numbers <= wanted[-1]))
         # After the opcode of a `mov` or a `cmp`, or a SIB byte without a base.

@@ -11,6 +11,9 @@ from bolt_py.optimizer.budget import Allotment
 from bolt_py.optimizer.call_graph import Call, Callee, InliningPlan, plan_inlining
 from bolt_py.optimizer.pass_list import PASSES
 from bolt_py.optimizer.passes.align_hot_code import LOOP_ALIGNMENT
+from bolt_py.optimizer.passes.place_landing_pads import place_landing_pads
+from bolt_py.optimizer.passes.promote_cases import promote_cases
+from bolt_py.optimizer.passes.settle_branches import settle_branches
 from bolt_py.optimizer.policy import Policy
 from bolt_py.optimizer.setting import Setting
 from bolt_py.options import OptimizeOptions
@@ -32,6 +35,7 @@ FUNCTIONS = {
     "calls": "push %rbx; call leaf; pop %rbx; ret",
     "calls_pointer": "push %rbx; call *%rsi; pop %rbx; ret",
     "calls_over_data": "push %rbx; call leaf; mov -16(%rsp), %rax; pop %rbx; ret",
+    "calls_with_pad": "0: push %rbx; call leaf; pop %rbx; ret; 1: ud2; lsda 0, 1b-0b, 1b-0b, 0",
     "calls_other": "push %rbx; call main; pop %rbx; ret",
 }
 TAKEN = {(0, 2): 100, (2, 3): 100}
@@ -243,6 +247,25 @@ def test_a_pad_needs_a_stub_unless_its_copy_follows_the_call(plan, name, edges, 
     body = plan(name, edges, "place_landing_pads", whole)
     (pad,) = body.function.landing_pads
     assert {at: node and name_of(node) for at, node in body.landings.items()} == {pad: landing}
+
+
+def test_a_pad_needs_a_stub_if_an_inlined_return_follows_it(app, plan):
+    inlining = inlining_leaf(app, "calls_with_pad", False)
+    body = plan("calls_with_pad", {}, "inline_hot_calls", whole=True, inlining=inlining)
+    (returning,) = (node for node in body.hot if node.context and node.onward.node.resumes)
+    body.hot.remove(returning)
+    body.cold.append(returning)
+    setting = Setting(app.permits, Policy(OptimizeOptions(), False, 10), inlining, None)
+    for change in (settle_branches, place_landing_pads):
+        change(body, setting)
+    assert list(body.landings.values()) == [None]
+
+
+def test_a_case_is_tested_for_though_a_hotter_one_has_no_copy(app, plan):
+    body = plan("checked", {(0, 1): 100, (1, 2): 90, (1, 3): 10}, "clone_tables")
+    del body.hot[2]
+    promote_cases(body, Setting(app.permits, Policy(OptimizeOptions(), False, 10), None, None))
+    assert describe(body.hot)[1:] == ["1 CaseTest > 3 1'", "1'", "3"]
 
 
 SMALL = Callee([0], 10, 1000, RAX, False)

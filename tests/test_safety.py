@@ -159,6 +159,7 @@ CALLEES = {
     "switches_stacks": ("mov %rdi, %rsp; ret", inlining.may_return_elsewhere),
     "may_clone": ("syscall; ret", inlining.may_return_elsewhere),
     "is_walked": ("call walks; ret", inlining.may_return_elsewhere),
+    "lost_part": (".cfi_def_cfa_offset 16; pop %rbx; ret", inlining.starts_inside_a_frame),
     "bare_callee": (LONG, inlining.has_no_unwind_rows),
     "catches": (
         ".cfi_personality 0x1b, personality; .cfi_lsda 0x1b, 1f; call main; ret; ud2;"

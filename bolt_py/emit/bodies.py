@@ -78,9 +78,8 @@ class _Writer:
             kind = maps.CASE if node.steps and type(node.steps[-1]) is CaseTest else maps.BRANCH
             out.branch(node.condition, self._target(node.taken), block.last, kind)
         if node.needs_jump and (edge := node.onward):
-            origin = node.function.origin_after(block)
-            if edge.node and (edge.node.resumes or edge.node.context != node.context):
-                out.source, origin = self._sources[edge.node.context], edge.node.address
+            owner, origin = node.jump_origin
+            out.source = self._sources[owner.context]
             out.jump(self._target(edge), origin)
 
     def _target(self, edge: Edge) -> int:

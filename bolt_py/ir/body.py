@@ -122,6 +122,14 @@ class Node:
             size += step.end - step.start if type(step) is Copy else 7
         return size
 
+    @property
+    def jump_origin(self) -> "tuple[Node, int]":
+        """For the jump to `onward`: the node and the old address whose unwind data it has."""
+        target = self.onward.node if self.onward else None
+        if target and (target.resumes or target.context != self.context):
+            return target, target.address
+        return self, self.function.origin_after(self.function.blocks[self.number])
+
     def exits(self, following: "Node | None") -> tuple[Edge | None, Edge | None, int]:
         """The branch, the way on and the condition, as they are best with `following` next."""
         taken, onward = self.taken, self.onward

@@ -15,6 +15,7 @@ from bolt_py.arch.x86.operands import (
     Register,
     read_operation,
 )
+from bolt_py.elf.cfi import ENTRY_ROW
 from bolt_py.ir.function import Function
 from bolt_py.lift.traits import Trait
 from bolt_py.safety.permits import Permits
@@ -48,6 +49,11 @@ def has_no_unwind_rows(permits: Permits, callee: Function) -> bool:
     return callee.unwind is None
 
 
+def starts_inside_a_frame(permits: Permits, callee: Function) -> bool:
+    """A cold part with no known owner is not called, whatever a profile says."""
+    return bool(callee.unwind and callee.unwind.row_at(callee.start)[:3] != ENTRY_ROW[:3])
+
+
 def catches_by_type(permits: Permits, callee: Function) -> bool:
     """Its landing pads compare numbers that have other meanings in the caller's type table."""
     return bool(callee.unwind and (callee.unwind.types.types or callee.unwind.types.specifications))
@@ -62,6 +68,7 @@ CALLEE_RULES = (
     returns_are_checked,
     may_return_elsewhere,
     has_no_unwind_rows,
+    starts_inside_a_frame,
     catches_by_type,
     is_watched,
 )

@@ -41,9 +41,10 @@ def try_seed(seed, work):
     flags = " ".join(flag for flag in FLAGS if chance.random() < 0.15)
     text, features = write_program(chance, is_cpp)
     source = work / f"seed{seed}.{'cpp' if is_cpp else 'c'}"
-    source.write_text(
-        f"// Seed {seed}, built as {variant.name}.\n// flags: -w -fno-builtin {flags}\n{text}"
-    )
+    head = f"// Seed {seed}, built as {variant.name}.\n// flags: -w -fno-builtin {flags}\n"
+    if "(char *)&&op0)" in text:  # GCC cannot subtract labels that it has put in two sections.
+        head += "// gcc-flags: -fno-reorder-blocks-and-partition\n"
+    source.write_text(head + text)
 
     def treatment(profile):
         options = chance.choice(OPTIONS) if chance.random() < 0.2 else {}

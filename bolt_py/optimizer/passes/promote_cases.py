@@ -90,7 +90,7 @@ def _promote(
         setting.permits, function, counts, policy, node.number, node.context > 0
     ):
         if not (target := node_at.get((node.context, case.label))):
-            break
+            continue
         label = Fixup(Space.CODE if clones or case.is_edited else Space.OLD, case.label, kind)
         runs = min(node.count, share * case.runs)
         jump = [Copy(block.last, block.end)]

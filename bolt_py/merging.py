@@ -14,7 +14,7 @@ from bolt_py.profile.formats.baseline import check_resettable, write_baseline
 from bolt_py.profile.formats.counter_file import CounterFile, Reading, build_name, take_reading
 from bolt_py.profile.formats.fdata import UnfinishedError, parse_fdata, write_fdata
 from bolt_py.profile.formats.weights import WeightedSum
-from bolt_py.profile.model import Profile
+from bolt_py.profile.model import MAX_COUNT, Profile
 from bolt_py.profile.sources import Kind, kind_of
 from bolt_py.results import MergeResult
 from bolt_py.workers import Progress, Workers
@@ -48,6 +48,8 @@ def merge(
         raise BadInputError(f"{paths[0]}: only a counter file can be reset")
     if output is not None and merged.is_empty:
         raise BadInputError(f"{paths[0]}: the profiles hold no counts")
+    if sum(merged.samples.values()) + sum(n for n, _ in merged.branches.values()) > MAX_COUNT:
+        raise BadInputError(f"{paths[0]}: counts add up to more than the limit of 2^63 - 1")
     if isinstance(output, str | os.PathLike):
         with open_output(Path(output)) as file:
             write_fdata(merged, file, inputs.builds_to_name)

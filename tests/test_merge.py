@@ -37,6 +37,12 @@ def merged(paths, **options):
     return output.getvalue().decode(), result.warnings
 
 
+def test_the_sum_of_all_counts_has_a_limit(write):
+    paths = write(EDGE(0, 2**62), f"1 g 0 1 h 0 0 {2**62}\n")
+    with pytest.raises(BadInputError, match="more than the limit"):
+        merged(paths)
+
+
 def test_builds_are_never_mixed_silently(write):
     one, other, unnamed = write(ONE + EDGE(0, 1), OTHER + EDGE(0, 2), EDGE(0, 4))
     assert merged([one, one]) == (ONE + EDGE(0, 2), ())
@@ -129,3 +135,12 @@ def test_hidden_files_and_folders_are_passed_over(tmp_path):
         (tmp_path / ".top" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / ".top" / name).write_text(ONE + EDGE(0, 1))
     assert merged([tmp_path / ".top"]) == (ONE + EDGE(0, 1), ())
+
+
+def test_fdata_of_another_build_is_named_even_if_it_fits(app, write, tmp_path):
+    own, *records = merged([app.counters])[0].splitlines(keepends=True)
+    assert "[build:" in own
+    for line, is_noted in ((own, False), (OTHER, True)):
+        (profile,) = write("".join([line, *records]))
+        warnings = bolt_py.optimize(app.path, profile, tmp_path / "out").warnings
+        assert any("-profiled-binary" in warning for warning in warnings) == is_noted

@@ -21,7 +21,7 @@ from bolt_py.arrays import ints
 from bolt_py.elf import address_map as maps
 from bolt_py.errors import VerificationError
 from bolt_py.lift.liveness import FlagLiveness
-from bolt_py.optimizer import arrangement, functions
+from bolt_py.optimizer import arrangement, budget, functions
 from bolt_py.optimizer.passes import clone_tables, inline_hot_calls, promote_cases
 from bolt_py.results import CheckResult
 from bolt_py.safety import calls, conventions, entries, inlining, moves, permits, pointers, tables
@@ -178,7 +178,7 @@ def test_an_inlined_call_takes_no_register_that_is_in_use(refused, monkeypatch):
 
 @pytest.mark.parametrize("sound", ["pie"], indirect=True)
 def test_an_inlined_call_spills_over_nothing_that_is_in_use(refused, monkeypatch):
-    monkeypatch.setattr(inline_hot_calls, "keeps_data_below_stack", lambda _: False)
+    monkeypatch.setattr(inline_hot_calls, "has_data_below_stack", lambda *_: False)
     refused("calls_over_data: .* overwrites memory that may be in use", "sparing", ".*over_data")
 
 
@@ -187,12 +187,36 @@ def test_a_case_test_overwrites_no_flags_that_a_case_reads(refused, monkeypatch)
     refused("passes_flags: .* the test overwrites flags that may be in use", "passes_flags")
 
 
-def test_flags_pass_through_a_table_of_addresses(tmp_path, monkeypatch):
-    program = build(HAZARDS / "flags_through_table.c", tmp_path / "app", "-fno-pie", "-no-pie")
-    optimize(program, profile := train(program)).assert_same("eval")
+@pytest.mark.parametrize("name", ["flags_through_table", "flags_into_split_part"])
+def test_flags_pass_through_a_table_of_addresses(tmp_path, monkeypatch, name):
+    program = build(HAZARDS / f"{name}.c", tmp_path / "app", "-fno-pie", "-no-pie")
+    optimize(program, profile := train(program), inline=False).assert_same("eval")
     monkeypatch.setattr(promote_cases, "may_test_target", lambda *_: True)
     with pytest.raises(VerificationError, match="the test overwrites flags"):
-        optimize(program, profile)
+        optimize(program, profile, inline=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "link"), [("case_after_lock", "pie"), ("case_after_sum", "fixed")]
+)
+def test_a_dispatch_gets_only_what_the_verifier_can_follow(tmp_path, name, link):
+    program = build(HAZARDS / f"{name}.c", tmp_path / "app", *LINKS[link])
+    optimize(program, inline=False).assert_same("eval")
+
+
+def test_a_push_spills_over_no_data_of_an_outer_caller(tmp_path, monkeypatch):
+    monkeypatch.setattr(inline_hot_calls, "MIN_GAIN", 0)
+    program = build(HAZARDS / "data_below_outer_call.c", tmp_path / "app", *LINKS["pie"])
+    optimize(program).assert_same("eval")
+
+
+def test_a_callee_that_is_only_inlined_may_share_a_table_with_its_cold_part(tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "WHOLE_BYTES", 0)
+    program = build(HAZARDS / "case_in_split_callee.c", tmp_path / "app", *LINKS["pie"])
+    output = optimize(program)
+    output.assert_same("eval")
+    assert output.function("pick").new_address is None
+    assert maps.CASE in output.address_map().pieces[:, 0]
 
 
 @pytest.mark.parametrize("sound", ["pie"], indirect=True)
@@ -210,6 +234,14 @@ def test_a_case_test_with_the_opposite_condition(mutant):
     opcode = jump.ip + (jump.len > 2)
     mutant.write(opcode, bytes([mutant.read(opcode, 1)[0] ^ 1]))
     mutant.assert_refused("the test")
+
+
+def test_a_case_test_that_misses_to_itself(mutant):
+    _, (first, *_, jump) = mutant.piece(maps.CASE, "unchecked")
+    opcode = jump.ip + (jump.len > 2)
+    mutant.write(opcode, bytes([mutant.read(opcode, 1)[0] | 1]))  # A `jne`.
+    mutant.aim(jump, first.ip)
+    mutant.assert_refused("the test never comes to its jump")
 
 
 def test_a_guard_overwrites_no_argument(tmp_path, monkeypatch):

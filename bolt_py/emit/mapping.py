@@ -15,7 +15,7 @@ from bolt_py.lift.program import Program
 def make_map(
     program: Program, placement: Placement, patches: Patches, with_tables: Iterable[int]
 ) -> AddressMap:
-    """`with_tables` are the moved functions that have tables of labels."""
+    """`with_tables` are the moved or inlined functions that have tables of labels."""
     binary = program.binary
     pieces = placement.pieces[:, :3].copy()
     rows = patches.rows(program.binary)

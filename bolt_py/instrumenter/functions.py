@@ -171,7 +171,7 @@ class _Writer:
         if not jump.targets or (push := dispatch.push_of_operand(code)) is None:
             self._out.copy(block.last, block.end)
             return
-        key = tuple(jump.targets), jump.unresolved or any(map(self._flags.at, jump.targets))
+        key = tuple(jump.targets), self._flags.before(block.end_index - 1)
         if key not in self._tables:
             label = self._out.new_label()
             self._tables[key] = dispatch.make_table(function, jump.targets, label, key[1])

@@ -61,6 +61,7 @@ class Table:
     address: int
     entry_size: int  # 4 for distances, 8 for addresses.
     targets: list[int]
+    exits: list[int] = field(default_factory=list)  # Where else its run leads, in other functions.
     # These hold the indices of instructions.
     users: list[int] = field(default_factory=list)  # They name an address in the table.
     # These read an entry. True for one that is the first on some path from a user.
@@ -149,6 +150,10 @@ class Function:
     def operation(self, row: int) -> Operation:
         offsets = self._offsets
         return read_operation(self.code[offsets[row] : offsets[row + 1]])
+
+    def is_straight(self, row: int) -> bool:
+        """Whether the instruction is no call and no branch, not even one over a lock prefix."""
+        return self.kinds[row] <= x86.NOP and not self.operation(row).mnemonic.startswith("j")
 
     def row_at_offset(self, offset: int) -> int:
         """The instruction that holds a byte of `code`."""

@@ -23,6 +23,7 @@ def resolve_jumps(program: Program, function: Function, rows: list[int]) -> None
     for address, users in sorted(_used_addresses(program, function).items()):
         table = _read_pointers(program, address) or _read_distances(program, function, address)
         if table and any(map(function.is_label, table.targets)):
+            table.exits = _find_exits(program, function, table)
             while table.entry_size == 8 and not function.is_label(table.targets[-1]):
                 table.targets.pop()  # Constants that point at functions may follow.
             function.tables.append(table)
@@ -32,6 +33,12 @@ def resolve_jumps(program: Program, function: Function, rows: list[int]) -> None
     for row in rows:
         jump = function.jumps[function.addresses[row]]
         jump.unresolved = not jump.targets and is_computed(function, row)
+
+
+def _find_exits(program: Program, function: Function, table: Table) -> list[int]:
+    """A run of distances goes on by chance, so there only an entry that takes flags counts."""
+    foreign = {at for at in table.targets if not function.contains(at) and program.regions.at(at)}
+    return sorted(foreign if table.entry_size == 8 else foreign & program.flag_passers)
 
 
 def _used_addresses(program: Program, function: Function) -> dict[int, list[int]]:

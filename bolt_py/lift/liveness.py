@@ -19,6 +19,8 @@ class FlagLiveness:
             if function.targets[row] in program.flag_passers and function.kinds[row] == x86.CALL:
                 self._effects[row] = flags.READS
         self._dead: set[int] = set()
+        tables = (table for table in function.tables if any(map(self._live_outside, table.exits)))
+        self._leaving = {row for table in tables for row in table.jumps}  # Flags may go with these.
 
     def before(self, row: int) -> bool:
         function = self._function
@@ -28,8 +30,9 @@ class FlagLiveness:
         return self._is_opaque(block) or any(map(self.at, function.destinations(block)))
 
     def _is_opaque(self, block: Block) -> bool:
-        is_jump = block.exit == x86.INDIRECT_JMP and self._function.jumps[block.last].unresolved
-        return is_jump or (block.exit == x86.RET and self._returns_flags)
+        if block.exit != x86.INDIRECT_JMP:
+            return block.exit == x86.RET and self._returns_flags
+        return self._function.jumps[block.last].unresolved or block.end_index - 1 in self._leaving
 
     def at(self, address: int) -> bool:
         function, effects = self._function, self._effects

@@ -100,7 +100,8 @@ def _draft(
     program = setting.permits.program
     placement = place_fragments(list_fragments(program, ordered, slots), start)
     patches = choose_patches(setting, selection, placement, outcomes, slots)
-    address_map = make_map(program, placement, patches, (o.index for o in ordered if o.has_tables))
+    with_tables = {index for outcome in ordered for index in outcome.with_tables}
+    address_map = make_map(program, placement, patches, with_tables)
     sections = {".bolt.map": address_map.pack()}
     if clones := write_clones(placement):
         sections[".bolt.tables"] = clones

@@ -32,7 +32,7 @@ class Outcome:
     pin: Pin | None = None  # Why it stays; the fields below are then empty.
     fragments: list[Fragment] = field(default_factory=list)  # The hot one, then any cold one.
     entry_site: int = 0
-    has_tables: bool = False
+    with_tables: list[int] = field(default_factory=list)  # It, and those that are inlined in it.
     words: Ints = field(default_factory=lambda: ints([]))  # Flat rows, as `patch_words` takes them.
     calls: list[tuple[int, int, int]] = field(default_factory=list)  # Offset, target, count.
     executed: Ints = field(default_factory=lambda: ints([]))  # As `list_executed` gives it.
@@ -66,7 +66,7 @@ class _Job:
             function.index,
             fragments=fragments,
             entry_site=body.entry_site,
-            has_tables=bool(function.tables),
+            with_tables=[each.function.index for each in body.instances if each.function.tables],
             words=_editable_words(permits, body),
             calls=tally.list_calls(body, offsets),
             executed=tally.list_executed(body, offsets, len(fragments[0].code)),

@@ -123,9 +123,9 @@ def _run_from(permits: Permits, known: Function, address: int) -> Iterator[tuple
         address += len(code)
 
 
-def keeps_data_below_stack(caller: Function) -> bool:
+def has_data_below_stack(permits: Permits, caller: Function) -> bool:
     """With no register free, the push saves one there. Assembly may know that a callee does not."""
-    return any(
+    return bool(permits.is_over_data[caller.index]) or any(
         isinstance(operand, Memory) and operand.base == RSP and operand.offset < 0
         for found in BELOW_STACK.finditer(caller.code)
         for operand in caller.operation(caller.row_at_offset(found.start())).operands

@@ -16,7 +16,7 @@ from bolt_py.lift.program import Program
 from bolt_py.lift.stored_labels import Links
 from bolt_py.lift.survey import READ, TAKEN
 from bolt_py.lift.traits import Trait
-from bolt_py.safety import conventions, orderings, ranges, trap_handlers
+from bolt_py.safety import conventions, orderings, ranges, red_zone, trap_handlers
 from bolt_py.safety.neighbours import Neighbours
 from bolt_py.safety.return_addresses import ReturnUses
 from bolt_py.safety.trap_handlers import Handlers
@@ -34,6 +34,7 @@ class Permits:
     landings: Ints  # Every address in code that anything refers to, or might.
     is_plain: Bools  # For each region, and last for none: surely instructions that nothing reads.
     is_walked: Bools  # Likewise: a callee may reach its return address by frame pointers.
+    is_over_data: Bools  # Likewise: a caller may keep data below this function's frame.
     variables: tuple[Ints, Ints]  # The starts and ends of those that have symbols.
     proven_personalities: frozenset[int]  # They are used with a table of call sites.
     allocators: frozenset[int]
@@ -58,6 +59,7 @@ def find_permits(program: Program) -> Permits:
         _find_landings(program, far_pads),
         _find_plain_code(program, pins, taken),
         returns.find_walked_frames(),
+        red_zone.find_over_data(program),
         _find_variables(program),
         personalities,
         frozenset(int(symbols.values[i]) for i in exported if is_allocator(symbols.name(i))),

@@ -92,7 +92,7 @@ def find_clonable(
     target = function.operation(load).operands[0]
     has_register = isinstance(target, Register) and target.number not in memory[:2]
     for row in range(load - 1, block.first_index - 1, -1):
-        if function.kinds[row] > x86.NOP or function.operation(row).writes >> memory.base & 1:
+        if not function.is_straight(row) or function.operation(row).writes >> memory.base & 1:
             if function.opcodes[row] == x86.LEA and function.targets[row] == table.address:
                 return Clonable(memory, False)
             break

@@ -42,6 +42,10 @@ def check_cases(flow: Flow, old: OldInstructions) -> dict[int, set[int]]:
         other = tests[following]
         if following >= 0 and (test.site, test.borrowed) != (other.site, other.borrowed):
             raise subject.error_at(test.start, "the test leads to one of another jump")
+    onward = later
+    for _ in range(len(tests).bit_length()):  # Each round doubles the number of misses.
+        onward = np.where(onward >= 0, onward[onward], -1)
+    subject.require(onward < 0, starts, "the test never comes to its jump")
     rows = np.searchsorted(code.listing.address, starts)
     code.is_inner[rows[later[later >= 0]]] = True
     is_first = ~np.isin(np.arange(len(rows)), later)
@@ -109,20 +113,35 @@ def _may_pass_flags(flow: Flow, old: OldInstructions, jump: Instruction, start: 
     """Those of the sum that is its target mean nothing. With a table in sight, each case tells."""
     if isinstance(jump.first, Register):
         effects = flow.code.listing.effect
-        setters = (each for row, each in _run_into(flow, start) if effects[row] != flags.KEEPS)
+        setters = (
+            each
+            for row, each in _run_into(flow, start)
+            if effects[row] != flags.KEEPS or each.operation.writes & jump.operation.reads
+        )
         last = next(setters, jump)
         return (last.mnemonic, last.first) != ("add", jump.first)
     table, original = jump.first, flow.subject.original
     if not isinstance(table, Memory) or (table.base, table.scale) != (NO_REGISTER, 8):
         return True
     low, code = old.function_at(jump.address)
-    # The table ends where the function names another, or where a word leads out of the function.
+    # The table ends where the function names another, or with a word that leads out of it.
     others = takewhile(
         lambda at: (at % (1 << 32)).to_bytes(4, "little") not in code, count(table.offset + 8, 8)
     )
     words = (int.from_bytes(original.read(at, 8), "little") for at in chain([table.offset], others))
-    labels = ints(list(takewhile(lambda word: 0 <= word - low < len(code), words)))
-    listing = disassembly.list_instructions([(low, code)])
+    labels = []
+    for word in words:
+        if not 0 <= word - low < len(code):
+            if old.bounds(word)[1] > word == old.bounds(word)[0] and _is_read(old, word, [word]):
+                return True
+            break
+        labels.append(word)
+    return _is_read(old, low, labels)
+
+
+def _is_read(old: OldInstructions, function: int, labels: list[int]) -> bool:
+    """Whether the code at any of a function's labels reads the flags before it sets them."""
+    listing = disassembly.list_instructions([old.function_at(function)])
     events = listing[(listing.effect != flags.KEEPS) | (listing.kind >= disassembly.INDIRECT_CALL)]
     effects = np.append(events.effect, flags.KEEPS)[np.searchsorted(events.address, labels)]
     return bool((effects == flags.READS).any())

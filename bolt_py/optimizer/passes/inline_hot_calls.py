@@ -26,7 +26,7 @@ from bolt_py.ir.body import (
 )
 from bolt_py.ir.function import Function, Unwind
 from bolt_py.optimizer.call_graph import Inlining
-from bolt_py.safety.inlining import keeps_data_below_stack, may_guard_call
+from bolt_py.safety.inlining import has_data_below_stack, may_guard_call
 
 if TYPE_CHECKING:
     from bolt_py.optimizer.setting import Setting
@@ -67,7 +67,7 @@ def _fits(body: Body, caller: Function, row: int, inlining: Inlining, setting: "
     else:
         is_call = caller.kinds[row] == x86.CALL and caller.targets[row] == callee.start
         must_spill = setting.inlining.callees[callee.index].must_spill
-        is_call = is_call and not (must_spill and keeps_data_below_stack(caller))
+        is_call = is_call and not (must_spill and has_data_below_stack(permits, caller))
     returns = caller.addresses[row] + caller.sizes[row] in caller.positions
     unwinds = (each.function.unwind for each in body.instances)
     return is_call and returns and _can_share_fde(*unwinds, callee.unwind)

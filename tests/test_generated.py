@@ -7,7 +7,7 @@ from generator.program import write_program
 from generator.trials import try_seed
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", [*range(16), 755, 773, 1454])
 def test_original_instrumented_and_optimized_agree(seed, tmp_path):
     assert try_seed(seed, tmp_path)["functions-moved"] > 0
 

@@ -10,6 +10,7 @@ from bolt_py.optimizer import call_graph, functions
 from bolt_py.optimizer.budget import Allotment
 from bolt_py.optimizer.call_graph import Call, Callee, InliningPlan, plan_inlining
 from bolt_py.optimizer.pass_list import PASSES
+from bolt_py.optimizer.passes import inline_hot_calls
 from bolt_py.optimizer.passes.align_hot_code import LOOP_ALIGNMENT
 from bolt_py.optimizer.passes.place_landing_pads import place_landing_pads
 from bolt_py.optimizer.passes.promote_cases import promote_cases
@@ -34,7 +35,6 @@ FUNCTIONS = {
     "leaf": "mov $1, %eax; test %edi, %edi; je 1f; ret; 1: neg %eax; ret",
     "calls": "push %rbx; call leaf; pop %rbx; ret",
     "calls_pointer": "push %rbx; call *%rsi; pop %rbx; ret",
-    "calls_over_data": "push %rbx; call leaf; mov -16(%rsp), %rax; pop %rbx; ret",
     "calls_with_pad": "0: push %rbx; call leaf; pop %rbx; ret; 1: ud2; lsda 0, 1b-0b, 1b-0b, 0",
     "calls_other": "push %rbx; call main; pop %rbx; ret",
 }
@@ -180,12 +180,11 @@ def test_a_case_is_compared_as_its_table_or_the_clone_will_have_it(plan, name, c
     assert test.borrowed == (RDX, body.function.tables[0].address)
 
 
-def test_a_spilling_push_is_not_made_over_data_below_the_stack(app, plan):
-    def inlined(name):
-        inlining = inlining_leaf(app, name, False, None)
-        return registers(plan(name, {}, "inline_hot_calls", inlining=inlining))
-
-    assert (inlined("calls"), inlined("calls_over_data")) == ([None], [])
+@pytest.mark.parametrize(("has_data", "pushes"), [(False, [None]), (True, [])])
+def test_a_push_spills_only_where_no_data_lies(app, plan, monkeypatch, has_data, pushes):
+    monkeypatch.setattr(inline_hot_calls, "has_data_below_stack", lambda *_: has_data)
+    inlining = inlining_leaf(app, "calls", False, None)
+    assert registers(plan("calls", {}, "inline_hot_calls", inlining=inlining)) == pushes
 
 
 def test_a_chain_of_jumps_is_shortened(plan):

@@ -155,10 +155,6 @@ class Function:
         """Whether the instruction is no call and no branch, not even one over a lock prefix."""
         return self.kinds[row] <= x86.NOP and not self.operation(row).mnemonic.startswith("j")
 
-    def row_at_offset(self, offset: int) -> int:
-        """The instruction that holds a byte of `code`."""
-        return bisect_right(self._offsets, offset) - 1
-
     def row_before(self, end: int) -> int:
         """The instruction that ends at an address."""
         return self.positions[next(at for at in count(end - 1, -1) if at in self.positions)]

@@ -1,6 +1,5 @@
 """Whether a call may be replaced by its callee's code, with the return address pushed by hand."""
 
-import re
 from collections.abc import Iterator
 
 from bolt_py.arch.x86 import decode as x86
@@ -8,7 +7,6 @@ from bolt_py.arch.x86 import flags
 from bolt_py.arch.x86.operands import (
     ANY_SCRATCH,
     R11,
-    RSP,
     SCRATCH,
     Memory,
     Operation,
@@ -23,8 +21,6 @@ from bolt_py.safety.permits import Permits
 MAX_SEARCH_STEPS = 80  # Instructions that a search for a free register looks at.
 MAX_STEPS = 200  # The same for the uses of what a guard overwrites.
 MAX_CALL_DEPTH = 2
-# The ModRM and SIB bytes of an operand that counts from %rsp, and its negative displacement.
-BELOW_STACK = re.compile(rb"[\x44-\x7c](?=\x24[\x80-\xff])|[\x84-\xbc](?=\x24...\xff)", re.DOTALL)
 
 
 def may_be_inlined(permits: Permits, callee: Function) -> bool:
@@ -123,13 +119,9 @@ def _run_from(permits: Permits, known: Function, address: int) -> Iterator[tuple
         address += len(code)
 
 
-def has_data_below_stack(permits: Permits, caller: Function) -> bool:
+def has_data_below_stack(permits: Permits, callee: Function) -> bool:
     """With no register free, the push saves one there. Assembly may know that a callee does not."""
-    return bool(permits.is_over_data[caller.index]) or any(
-        isinstance(operand, Memory) and operand.base == RSP and operand.offset < 0
-        for found in BELOW_STACK.finditer(caller.code)
-        for operand in caller.operation(caller.row_at_offset(found.start())).operands
-    )
+    return bool(permits.is_over_data[callee.index])
 
 
 def may_guard_call(permits: Permits, caller: Function, row: int) -> bool:

@@ -38,7 +38,9 @@ def _find_keepers(program: Program, callers: Ints) -> list[int]:
     for area in program.binary.code_areas:
         byte = np.frombuffer(program.binary.data, np.uint8)[area.offset : area.offset + area.size]
         at = np.flatnonzero(byte[1:-1] == 0x24)  # The SIB byte for %rsp, after a ModRM byte.
-        found.append(area.address + at[(byte[at] & 0xC7 == 0x44) & (byte[at + 2] >= 0x80)])
+        is_short = (byte[at] & 0xC7 == 0x44) & (byte[at + 2] >= 0x80)
+        is_long = (byte[at] & 0xC7 == 0x84) & (byte.take(at + 5, mode="clip") == 0xFF)
+        found.append(area.address + at[is_short | is_long])
     fields = joined(found)
     fields = fields[np.isin(program.owners_of(fields), callers)]
     starts = fields - MAX_HEAD

@@ -87,17 +87,20 @@ def check_labels(flow: Flow, old: OldInstructions, words: Ints, workers: Workers
     _check_taken(found)
     _check_subtracted(found)
     _check_landings(found)
-    tables = _find_tables(found)
+    runs = _find_distance_runs(found)
+    tables = _find_tables(found, runs)
     edited = _group_edits(found)
     tables |= {table: (size, label) for table, (size, label, _) in edited.items()}
-    by_function = defaultdict(list)
+    by_function, others = defaultdict(list), defaultdict(list)
+    for table, label in runs.tolist():  # A dispatch through one may lead to a use of another.
+        others[found.function_of(label)].append((table, 4))
     for table, (size, label) in tables.items():
         by_function[found.function_of(label)].append((table, size))
 
     def check(functions: list[int]) -> None:
         for function in functions:
             own, holds = by_function[function], partial(_is_in, found, function)
-            cases = cache(partial(_list_cases, found, own))
+            cases = cache(partial(_list_cases, found, {*own, *others[function]}))
             for table, size in own:
                 length = edited[table][2] if table in edited else 0
                 _check_table(found, Table(table, size, length, holds, cases), tables[table][1])
@@ -186,16 +189,22 @@ def _in_data(subject: Subject, addresses: Ints) -> Ints:
     return np.asarray(addresses[is_word])
 
 
-def _find_tables(found: _Labels) -> dict[int, tuple[int, int]]:
-    """By its address, the entry size and one label of each run that lists any."""
-    subject, tables = found.subject, {}
+def _find_distance_runs(found: _Labels) -> Ints:
+    """Rows of an address that code takes and where its first distance leads, like its second."""
+    subject = found.subject
     bases = _in_data(subject, distinct(found.leas.target))
     firsts = bases + read_integers(subject.original, bases, "<i4")
     seconds = bases + read_integers(subject.original, bases + 4, "<i4")
-    is_listed = found.is_label(firsts) & (find(found.places, bases) < 0)
-    is_listed &= subject.functions.locate(firsts) == subject.functions.locate(seconds)
-    for table, label in zip(bases[is_listed].tolist(), firsts[is_listed].tolist()):
-        tables[table] = 4, label
+    tiles = subject.functions.locate(firsts)
+    is_run = (tiles >= 0) & (tiles == subject.functions.locate(seconds))
+    is_run &= find(found.places, bases) < 0
+    return np.column_stack([bases[is_run], firsts[is_run]])
+
+
+def _find_tables(found: _Labels, runs: Ints) -> dict[int, tuple[int, int]]:
+    """By its address, the entry size and one label of each run that lists any."""
+    subject = found.subject
+    tables = {table: (4, label) for table, label in runs[found.is_label(runs[:, 1])].tolist()}
     is_start = find(found.starts, found.places) >= 0
     is_first = is_start | (np.diff(found.places, prepend=0) != 8)
     heads = np.maximum.accumulate(np.arange(len(is_first)) * is_first)
@@ -243,7 +252,7 @@ def _read_run(found: _Labels, table: int, size: int) -> list[int]:
     return listed
 
 
-def _list_cases(found: _Labels, tables: list[tuple[int, int]]) -> list[int]:
+def _list_cases(found: _Labels, tables: set[tuple[int, int]]) -> list[int]:
     return sorted({target for table, size in tables for target in _read_run(found, table, size)})
 
 

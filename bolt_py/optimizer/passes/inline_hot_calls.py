@@ -67,7 +67,7 @@ def _fits(body: Body, caller: Function, row: int, inlining: Inlining, setting: "
     else:
         is_call = caller.kinds[row] == x86.CALL and caller.targets[row] == callee.start
         must_spill = setting.inlining.callees[callee.index].must_spill
-        is_call = is_call and not (must_spill and has_data_below_stack(permits, caller))
+        is_call = is_call and not (must_spill and has_data_below_stack(permits, callee))
     returns = caller.addresses[row] + caller.sizes[row] in caller.positions
     unwinds = (each.function.unwind for each in body.instances)
     return is_call and returns and _can_share_fde(*unwinds, callee.unwind)

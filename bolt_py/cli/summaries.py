@@ -52,7 +52,6 @@ def describe_aggregation(
         yield row("branch stacks", "none used (no_lbr), so branch counts will be estimates")
     if result.wrapped_share is not None:
         yield row("wrapped offsets", f"{result.wrapped_share:.1%} of the counts")
-    if (result.wrapped_share or 0) >= LISTED_SHARE:
         yield row("", "offsets such as 65516 are code on line 0 or above its function; no harm")
     unit = "record" if result.wrapped_share is None else "context" if has_contexts else "function"
     yield row("wrote", f"{output}, {count(result.records, unit)}")

@@ -28,6 +28,15 @@ ASM("func ladder\n xor %eax, %eax\n .rept {BRANCHES}\n test %edi, %edi\n nop\n j
 ASM("func other\n mov $5, %eax\n ret\n endfunc other");
 static void run(int eval) {{ note(ladder(eval)); note(other(eval)); }}
 """
+FORWARDING = r"""
+#include "hazard.h"
+KEEP u64 last(u64 x) { return opaque(x) * 3; }
+u64 caller(u64 x), (*next)(u64) = last;
+ASM("func forward\n test %edi, %edi\n je 1f\n jmp *next(%rip)\n 1: mov $7, %eax\n ret\n"
+    "endfunc forward");
+ASM("func caller\n call forward\n ret\n endfunc caller");
+static void run(int eval) { note(caller(0)); note(caller(1 + eval)); }
+"""
 
 
 def moved(optimized):
@@ -61,6 +70,17 @@ def test_a_callee_that_was_inlined_is_not_said_to_hardly_run(tmp_path, cold_bloc
     optimized = optimize(build(SKEWED, tmp_path / "app"))
     assert optimized.function("often").reason == Reason.INLINED.value
     assert optimized.result.coverage > 0.99
+
+
+@pytest.mark.parametrize(("returns", "inlined"), [(900, 1), (850, 1), (100, 0), (0, 0)])
+def test_a_callee_is_inlined_only_if_the_profile_shows_it_return(returns, inlined, tmp_path):
+    """LLVM's profiles have no record of a run that ends in an indirect tail call."""
+    program, profile = build(FORWARDING, tmp_path / "app"), tmp_path / "fdata"
+    calls = "0 [unknown] 0 1 caller 0 0 900\n1 caller 0 1 forward 0 0 900\n"
+    profile.write_text(f"{calls}1 forward 2 1 forward a 0 {returns}\n")
+    optimized = optimize(program, profile)
+    optimized.assert_same("eval")
+    assert optimized.result.calls_inlined == inlined
 
 
 def test_a_shared_tail_is_duplicated(tmp_path):
@@ -150,6 +170,24 @@ def test_samples_leave_no_block_behind(tmp_path, cold_blocks_stay):
     optimized = optimize(program, profile, describe_functions=("ladder",))
     graph = optimized.function("ladder").graph
     assert sorted(graph.hot_order) == list(range(len(graph.blocks)))
+
+
+def test_samples_inline_nothing(tmp_path):
+    program, profile = build(FORWARDING, tmp_path / "app"), tmp_path / "samples"
+    profile.write_text("no_lbr\n1 caller 0 900\n1 caller 5 900\n1 forward a 900\n1 forward f 900\n")
+    optimized = optimize(program, profile)
+    assert moved(optimized) == {"caller", "forward"} and not optimized.result.calls_inlined
+
+
+@pytest.mark.parametrize(("samples", "names"), [(1, {"other"}), (100, {"other", "ladder"})])
+def test_few_samples_pay_for_few_bytes(samples, names, tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "FREE_GROWTH", 0)
+    monkeypatch.setattr(budget, "SAMPLED_GROWTH", 10)
+    program, profile = build(LADDER, tmp_path / "app"), tmp_path / "samples"
+    profile.write_text(f"no_lbr\n1 ladder 4 {samples}\n1 other 0 {samples}\n")
+    optimized = optimize(program, profile)
+    optimized.assert_same("eval")
+    assert moved(optimized) == names
 
 
 def test_samples_in_a_threaded_interpreter(tmp_path):

@@ -75,7 +75,7 @@ FLAGS = (
     Flag("split-functions", Job.LAYOUT, "Keep blocks that never ran apart. On by default", _LEVEL),
     Flag("split-all-cold", Job.LAYOUT, "Even the smallest of them. On by default"),
     Flag("split-eh", Job.LAYOUT, "Landing pads too. On by default"),
-    Flag("inline", Job.LAYOUT, "Put hot callees' code into their callers. On by default"),
+    Flag("inline", Job.LAYOUT, "Inline hot calls, unless from timer samples. On by default"),
     Flag("max-growth=PERCENT", Job.LAYOUT, "Let the stripped file grow by at most this much"),
     Flag("profiled-binary=FILE", Job.OPTIMIZE, "The earlier build that the profile was taken on"),
     Flag("update-debug-sections", Job.LAYOUT, "Give moved code lines, scopes and variables"),

@@ -17,6 +17,7 @@ from bolt_py.profile.counts import Records
 
 MAX_GROWTH = 0.15  # Of the stripped file, unless the user sets a bound.
 SAMPLED_GROWTH = 0.3  # The same from timer samples, whose functions are copied whole.
+BYTES_PER_SAMPLE = 200  # A thinner recording says too little about the code that it would move.
 FREE_GROWTH = 1 << 19  # Below this, size is no reason to leave anything.
 WHOLE_BYTES = 1 << 18  # The densest functions get their unrun blocks too, up to so many bytes.
 WHOLE_SHARE = 0.04  # Of the room, it goes to them even where it is short.
@@ -45,7 +46,8 @@ def allot_room(
 ) -> Allotment:
     size, fixed = stripped_size(program.binary), fixed_growth(program)
     bound = policy.options.max_growth
-    usual = max(FREE_GROWTH + fixed, size * (MAX_GROWTH if policy.trusts_zero else SAMPLED_GROWTH))
+    sampled = min(size * SAMPLED_GROWTH, fixed + BYTES_PER_SAMPLE * sum(records.weights.values()))
+    usual = max(FREE_GROWTH + fixed, size * MAX_GROWTH if policy.trusts_zero else sampled)
     limit = int(usual if bound is None else size * bound / 100)
     room, is_strict = limit - fixed, bound is not None
     traffic = {

@@ -1,14 +1,13 @@
 """Finding the hot calls, and what it would take to inline each of their callees."""
 
-from collections import defaultdict
-from dataclasses import replace
+from collections import Counter, defaultdict
 from functools import partial
 
 import networkx as nx
 import numpy as np
 
 from bolt_py.arch.x86 import decode as x86
-from bolt_py.arrays import Ints, find, ints, joined
+from bolt_py.arrays import Ints, find
 from bolt_py.ir.body import Counts
 from bolt_py.ir.function import Function
 from bolt_py.lift.program import Program
@@ -34,11 +33,10 @@ from bolt_py.workers import Workers
 MIN_TARGET_SHARE = 0.6  # Of an indirect call's counts, for a guard to pay.
 RARE_SHARE = 1 / 500  # Of a callee's entries: blocks below it stay out of the caller.
 MAX_ESCAPE_SHARE = 0.01  # Runs that leave inlined code end in a return that is mispredicted.
+EXPLAINED = 0.75  # Of a block's runs: the edges of branch stacks add up only roughly.
 HOT_SHARE = 0.9  # Of all counts. The records that hold so many are the hot ones.
 LARGE_HOT_RECORDS, MAX_RAISE = 50_000, 36  # With fewer, the least gain rises in proportion.
 MIN_BYTES_PER_EDGE = 7
-WELL_SAMPLED = 20
-MAX_SAMPLED_BYTES = 300  # From samples a callee is inlined whole, so it must be small.
 MAX_CALLEE_BYTES = 20_000  # Larger functions are not even lifted.
 
 
@@ -46,10 +44,9 @@ def choose_inlining(
     permits: Permits, records: Records, selection: Selection, policy: Policy, workers: Workers
 ) -> InliningPlan:
     program = permits.program
-    if not policy.options.inline or permits.has_shadow_stack:
+    if not policy.inlines or permits.has_shadow_stack:
         return InliningPlan()
-    rows = records.calls if policy.trusts_zero else _infer_calls(permits, records, workers)
-    calls, total = _find_calls(program, rows)
+    calls, total = _find_calls(program, records.calls)
     least_gain = inline_hot_calls.MIN_GAIN * _raise_for_small_code(records) * total
     hot: dict[int, list[Call]] = defaultdict(list)
     for caller, call in calls:
@@ -67,8 +64,7 @@ def choose_inlining(
     ]
     work = partial(_describe_batch, permits, records, policy, least_gain, most)
     found = workers.map("Weighing calls", work, wanted, [*map(program.size_of, wanted)])
-    plan = plan_inlining(hot, {index: each for batch in found for index, each in batch}, least_gain)
-    return plan if policy.trusts_zero else replace(plan, shares={})  # Other callers may be unseen.
+    return plan_inlining(hot, {index: each for batch in found for index, each in batch}, least_gain)
 
 
 def _raise_for_small_code(records: Records) -> float:
@@ -80,27 +76,12 @@ def _raise_for_small_code(records: Records) -> float:
 
 def _may_pay(program: Program, records: Records, index: int, calls: int, least_gain: float) -> bool:
     """Judged from its records alone, since lifting is slow. It errs towards yes."""
-    if records.are_samples:
-        main = program.regions.all[index]
-        return index in records.spans and main.end - main.start <= MAX_SAMPLED_BYTES
     rows = records.rows[slice(*records.spans[index])]
     entries = max(1, int(rows[rows[:, 1] == program.regions.all[index].start, 2].sum()))
     is_own = np.abs(rows[:, 1] - rows[:, 0]) < program.size_of(index)
     size = MIN_BYTES_PER_EDGE * int((rows[is_own, 2] >= RARE_SHARE * entries).sum())
     is_small = program.size_of(index) <= MAX_CALLEE_BYTES
     return is_small and gain_of(calls, calls / entries, size) >= least_gain
-
-
-def _infer_calls(permits: Permits, records: Records, workers: Workers) -> Ints:
-    """Rows of site, target and count, for the direct calls of the well-sampled functions."""
-
-    def infer(batch: list[int]) -> Ints:
-        found = lift_counted(permits, records, batch)[0].values()
-        return ints([n for _, counts in found for call in counts.calls for n in call])
-
-    wanted = [index for index, weight in records.weights.items() if weight >= WELL_SAMPLED]
-    sizes = [*map(permits.program.size_of, wanted)]
-    return joined(list(workers.map("Inferring calls", infer, wanted, sizes))).reshape(-1, 3)
 
 
 def _find_calls(program: Program, calls: Ints) -> tuple[list[tuple[int, Call]], int]:
@@ -148,7 +129,7 @@ def _choose_blocks(
 ) -> tuple[list[int], int]:
     """The blocks to inline, and how many runs leave them other than by a return."""
     blocks, end = function.blocks, function.parts[0].end
-    least = max(1, RARE_SHARE * counts.entries) * policy.trusts_zero
+    least = max(1, RARE_SHARE * counts.entries)
     chosen = {0} | {
         n
         for n, count in enumerate(counts.blocks)
@@ -165,9 +146,23 @@ def _choose_blocks(
         targets = map(function.block_at.get, addresses)
         graph.add_edges_from((number, target) for target in targets if target in chosen)
     chosen = {0} | nx.descendants(graph, 0)
-    escapes = sum(counts.blocks[n] for n in chosen if blocks[n].exit == x86.INDIRECT_JMP)
+    return sorted(chosen), _count_escapes(function, counts, graph.subgraph(chosen))
+
+
+def _count_escapes(function: Function, counts: Counts, inlined: "nx.DiGraph[int]") -> int:
+    """Where the profile does not say how a block is left, its runs count as lost.
+
+    LLVM's has no edge for an indirect tail call, and none at all in some functions.
+    """
+    known, staying = Counter[int](), Counter[int]()
     for (number, address), count in counts.edges.items():
-        if number in chosen:
-            stays = graph.has_edge(number, function.block_at.get(address, -1))
-            escapes += count * ((blocks[number].exit != x86.INDIRECT_JMP) - stays)
-    return sorted(chosen), escapes
+        known[number] += count
+        staying[number] += count * inlined.has_edge(number, function.block_at.get(address, -1))
+    escapes = 0
+    for number in inlined:
+        block, runs = function.blocks[number], counts.blocks[number]
+        targets = map(function.block_at.get, function.destinations(block))
+        if block.exit == x86.INDIRECT_JMP or any(target not in inlined for target in targets):
+            is_explained = block.exit != x86.INDIRECT_JMP and known[number] >= EXPLAINED * runs
+            escapes += (known[number] if is_explained else runs) - staying[number]
+    return escapes

@@ -20,6 +20,11 @@ class Policy:
     fall_through_factor: float = 1
     fall_through_bonus: float = 0
 
+    @property
+    def inlines(self) -> bool:
+        """Samples do not show which blocks of a callee can be left out, or how often it returns."""
+        return self.options.inline and self.trusts_zero
+
 
 def settle_policy(
     options: OptimizeOptions, records: Records, binary: Binary, room: tuple[int, int]

@@ -31,7 +31,7 @@ from bolt_py.safety.inlining import has_data_below_stack, may_guard_call
 if TYPE_CHECKING:
     from bolt_py.optimizer.setting import Setting
 
-MIN_GAIN = 5e-7  # Of all calls, for each byte added. 0 inlines wherever that is permitted.
+MIN_GAIN = 1e-6  # Of all calls, for each byte added. 0 inlines wherever that is permitted.
 
 
 def inline_hot_calls(body: Body, setting: "Setting") -> None:

@@ -75,7 +75,7 @@ def optimize(
     selection = read_selection(program, options.skip_functions, options.only_functions)
     fitted = fit_profile(program, profile, source, options, workers)
     del source
-    policy = settle_policy(options, fitted.records, elf, room)
+    policy = settle_policy(options, fitted, elf, room)
     inlining = choose_inlining(permits, fitted.records, selection, policy, workers)
     allotment = allot_room(program, fitted.records, selection, inlining, policy)
     setting = Setting(permits, policy, inlining, allotment)

@@ -83,10 +83,11 @@ def compile_with(tree: Path, source: str, output: str = "-") -> list[object]:
 
 def shares() -> None:
     command = compile_with(LLVM, "train.cpp", "/dev/null")
-    print(run("bolt", "-stats-json=shares.json", "--", *command))
+    recorder = "perf", "record", "-q", "-e", "cpu-clock", "-o", "perf.data", "--"
+    print(run(*recorder, "bolt", "-stats-json=shares.json", "--", *command))  # One run for both.
     ours = json.loads(Path("shares.json").read_text())["files"]
-    run("perf", "record", "-q", "-e", "cpu-clock", "-o", "perf.data", "--", *command)
-    report = run("perf", "report", "-q", "--stdio", "--sort", "dso", "-i", "perf.data")
+    only = "--sort=comm,dso", "--comms=clang++", "--percentage=relative"
+    report = run("perf", "report", "-q", "--stdio", *only, "-i", "perf.data")
     theirs = {name: share for share, name in re.findall(r"(\S+%) +(\S+)", report)}
     for file in ours[:3]:
         name = Path(file["path"]).name

@@ -6,7 +6,7 @@ import pytest
 from toolchain import HAZARDS, PROGRAMS, build, optimize, run, symbols, tool, train
 
 from bolt_py.ir.reasons import Reason
-from bolt_py.optimizer import budget
+from bolt_py.optimizer import budget, policy
 
 SKEWED = r"""
 #include "hazard.h"
@@ -170,6 +170,19 @@ def test_samples_leave_no_block_behind(tmp_path, cold_blocks_stay):
     optimized = optimize(program, profile, describe_functions=("ladder",))
     graph = optimized.function("ladder").graph
     assert sorted(graph.hot_order) == list(range(len(graph.blocks)))
+
+
+@pytest.mark.parametrize("is_loose", [False, True])
+def test_a_loose_match_leaves_no_block_behind(is_loose, tmp_path, cold_blocks_stay, monkeypatch):
+    if is_loose:
+        monkeypatch.setattr(policy, "MIN_EXACT_SHARE", 1.01)
+    program, profile = build(LADDER, tmp_path / "app"), tmp_path / "fdata"
+    jumps = [f"1 ladder {5 + 11 * n:x} 1 ladder {13 + 11 * n:x} 0 9\n" for n in range(BRANCHES)]
+    profile.write_text("0 [unknown] 0 1 ladder 0 0 9\n" + "".join(jumps))
+    optimized = optimize(program, profile, profiled_binary=program, describe_functions=("ladder",))
+    optimized.assert_same()
+    graph = optimized.function("ladder").graph
+    assert (len(graph.hot_order) == len(graph.blocks)) == is_loose
 
 
 def test_samples_inline_nothing(tmp_path):

@@ -16,7 +16,7 @@ from bolt_py.optimizer.policy import Policy
 from bolt_py.profile.counts import Records
 
 MAX_GROWTH = 0.15  # Of the stripped file, unless the user sets a bound.
-SAMPLED_GROWTH = 0.3  # The same from timer samples, whose functions are copied whole.
+SAMPLED_GROWTH = 0.3  # The same where all functions are copied whole, as from timer samples.
 BYTES_PER_SAMPLE = 200  # A thinner recording says too little about the code that it would move.
 FREE_GROWTH = 1 << 19  # Below this, size is no reason to leave anything.
 WHOLE_BYTES = 1 << 18  # The densest functions get their unrun blocks too, up to so many bytes.
@@ -57,7 +57,7 @@ def allot_room(
     }
     sizes = {index: program.size_of(index) for index in traffic}
     by_size = sorted(sizes, key=lambda index: -traffic[index] / sizes[index])
-    if not policy.trusts_zero:  # Samples prove nothing cold, so each function is copied whole.
+    if not policy.trusts_zero:  # Nothing is known to be cold, so each function is copied whole.
         return Allotment(size, limit, is_strict, room, by_size, set(by_size))
     least = _find_least_count(records, inlining, room)
     costs = _estimate_costs(records, inlining, sizes, least)

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from bolt_py.elf.binary import Binary
 from bolt_py.options import OptimizeOptions
-from bolt_py.profile.counts import Records
+from bolt_py.profile.fitting import Fitted
 
 HOT_SHARE = 1e-5  # Of all counts: from here on a block may grow for speed.
 SAMPLED_HOT_SHARE = 2e-3  # The same for counts that are inferred, and scaled, from samples.
+MIN_EXACT_SHARE = 0.85  # Of an earlier build's profile. With less, much code without counts runs.
 
 
 @dataclass(frozen=True)
@@ -22,15 +23,16 @@ class Policy:
 
     @property
     def inlines(self) -> bool:
-        """Samples do not show which blocks of a callee can be left out, or how often it returns."""
+        """That needs to know which blocks of a callee can be left out, and that it returns."""
         return self.options.inline and self.trusts_zero
 
 
 def settle_policy(
-    options: OptimizeOptions, records: Records, binary: Binary, room: tuple[int, int]
+    options: OptimizeOptions, fitted: Fitted, binary: Binary, room: tuple[int, int]
 ) -> Policy:
-    total = sum(records.weights.values())
+    total = sum(fitted.records.weights.values())
     is_low = not binary.is_position_independent and room[0] < 1 << 30
-    if not records.are_samples:
-        return Policy(options, is_low, max(1, int(total * HOT_SHARE)))
-    return Policy(options, is_low, max(1, int(total * SAMPLED_HOT_SHARE)), False, 1.5, 0.3)
+    if fitted.records.are_samples:
+        return Policy(options, is_low, max(1, int(total * SAMPLED_HOT_SHARE)), False, 1.5, 0.3)
+    trusts_zero = not fitted.carried or fitted.carried.exact >= MIN_EXACT_SHARE
+    return Policy(options, is_low, max(1, int(total * HOT_SHARE)), trusts_zero)

@@ -64,6 +64,26 @@ def test_gcc_applies_recordings(app, tmp_path, flags, is_optimized):
     assert flags or max(counts["middle"]) > 2 * max(counts["forward"])
 
 
+@pytest.mark.parametrize("label", ["first", "last"])
+def test_timer_samples_need_no_sampled_caller(tmp_path, label):
+    """GCC scales a function's counts by its calls, which may come through a pointer or a jump."""
+    source = tmp_path / "app.c"
+    stores = "  v = n;\n" * 100
+    source.write_text(
+        "volatile int v;\n__attribute__((noipa)) void work(int n) {\n"
+        f'  asm volatile("first: nop");\n{stores}  if (v)\n    v = 0;\n'
+        '  asm volatile("last: nop");\n}\n'
+        "void (*volatile pointer)(int) = work;\nint main(int n) { pointer(n); }\n"
+    )
+    app = build(source, tmp_path / "app", "-g")
+    names = {row[-1]: row[0] for row in map(str.split, run(tool("nm"), app).stdout.splitlines())}
+    offset = int(names[label], 16) - int(names["work"], 16)
+    (tmp_path / "fdata").write_text(f"no_lbr\n1 work {offset:x} 50\n")
+    convert(app, tmp_path / "fdata")
+    counts = annotated(tmp_path, source)["work"]
+    assert counts[0] == counts[-1] >= 50
+
+
 def test_functions_that_dwarf_names_differently(tmp_path):
     source = tmp_path / "app.cpp"
     source.write_text(

@@ -4,14 +4,17 @@ from functools import partial
 
 import numpy as np
 
-from bolt_py.arrays import Ints
+from bolt_py.arch.x86 import decode as x86
+from bolt_py.arrays import Ints, find
+from bolt_py.ir.body import Counts
+from bolt_py.ir.function import Function
 from bolt_py.ir.reasons import Doubt
 from bolt_py.lift.cfg import lift_functions
 from bolt_py.lift.program import Program
 from bolt_py.profile.addresses import AddressProfile
 from bolt_py.profile.counts import Records, group_records
 from bolt_py.profile.inference.samples import count_function
-from bolt_py.profile.model import Recording, no_rows
+from bolt_py.profile.model import EXTERNAL, Recording, no_rows
 from bolt_py.workers import Workers
 
 
@@ -29,12 +32,21 @@ def counted_execution(
     owners = list(records.spans)
     work = partial(_count_batch, program, records)
     found = list(workers.map("Counting blocks", work, owners, [*map(program.size_of, owners)]))
-    ranges, calls = (np.concatenate([no_rows(3), *(part[i] for part in found)]) for i in (0, 1))
-    return ranges, calls if profile.is_sampled else profile.branches[:, :3]
+    ranges, calls, entries = (
+        np.concatenate([no_rows(3), *(part[i] for part in found)]) for i in range(3)
+    )
+    if not profile.is_sampled:
+        return ranges, profile.branches[:, :3]
+    # Samples show no call through a pointer and no tail call, and GCC scales a function's counts
+    # by its calls. So the entries that no known call explains come from outside.
+    entries = entries[entries[:, 1].argsort()]
+    callees = find(entries[:, 1], calls[:, 1])
+    np.subtract.at(entries[:, 2], callees[callees >= 0], calls[callees >= 0, 2])
+    return ranges, np.concatenate([calls, entries[entries[:, 2] > 0]])
 
 
-def _count_batch(program: Program, records: Records, batch: list[int]) -> tuple[Ints, Ints]:
-    ranges, calls = [], []
+def _count_batch(program: Program, records: Records, batch: list[int]) -> list[Ints]:
+    ranges, calls, entries = [], [], []
     for _, function in lift_functions(program, batch):
         if isinstance(function, Doubt):
             continue
@@ -44,4 +56,14 @@ def _count_batch(program: Program, records: Records, batch: list[int]) -> tuple[
             continue
         ranges += [(b.start, b.last, n) for b, n in zip(function.blocks, counts.blocks) if n]
         calls += counts.calls
-    return np.array(ranges, np.int64).reshape(-1, 3), np.array(calls, np.int64).reshape(-1, 3)
+        if records.are_samples:
+            entries.append((EXTERNAL, function.blocks[0].start, _times_entered(function, counts)))
+    return [np.array(rows, np.int64).reshape(-1, 3) for rows in (ranges, calls, entries)]
+
+
+def _times_entered(function: Function, counts: Counts) -> int:
+    """Estimates need not agree, so this takes the largest. A function with samples was entered."""
+    start = function.blocks[0].start
+    loops = sum(count for (_, target), count in counts.edges.items() if target == start)
+    returns = sum(n for block, n in zip(function.blocks, counts.blocks) if block.exit == x86.RET)
+    return max(counts.blocks[0] - loops, returns, 1)

@@ -1,10 +1,10 @@
 """No worker or training command stays behind, however `bolt` ends."""
 
 import os
-import select
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from commands import PROGRAM
@@ -24,16 +24,21 @@ list(Workers(2).map("", work, range(4), [BATCH_BYTES] * 4))
 DAEMON = """setsid -f sh -c 'echo $$; exec sleep 60'; sh -c 'echo $$; exec sleep 60'"""
 
 
+def is_running(pid):
+    return keeper.read_status(pid)[:1] not in ([], [b"Z"], [b"X"])
+
+
 def assert_all_end(command, end):
     """The command prints the ids of two of its processes, which must not survive `end`."""
     with subprocess.Popen(command, stdout=subprocess.PIPE, process_group=0) as process:
-        watched = [os.pidfd_open(int(process.stdout.readline())) for _ in range(2)]
+        left = [int(process.stdout.readline()) for _ in range(2)]
+        assert all(map(is_running, left))
         end(process.pid)
-        left = [each for each in watched if not select.select([each], [], [], 20)[0]]
-        for each in left:
-            signal.pidfd_send_signal(each, signal.SIGKILL)
-        for each in watched:
-            os.close(each)
+        deadline = time.monotonic() + 20
+        while (left := [*filter(is_running, left)]) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        for pid in left:
+            os.kill(pid, signal.SIGKILL)
     assert not left
 
 

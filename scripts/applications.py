@@ -18,7 +18,7 @@ from typing import Any
 import tool_cost
 
 SAMPLES = Path(__file__).resolve().parent.parent / "samples"
-LLVM = Path("/usr/lib/llvm-22")
+LLVM, LIBRARIES = Path("/usr/lib/llvm-22"), Path("/usr/lib/x86_64-linux-gnu")
 WHEELS = ("lxml", "pillow", "pydantic_core")
 ROUNDS, TRANSACTIONS = 5, 10_000
 # PostgreSQL refuses to run as root.
@@ -98,8 +98,9 @@ def clang() -> None:
     tree, fast = Path("clang").absolute(), Path("clang.bolt").absolute()
     shutil.copytree(LLVM / "lib/clang/22/include", tree / "lib/clang/22/include")
     (tree / "bin").mkdir()
-    for name in ("bin/clang", "lib/libclang-cpp.so.22.1", "lib/libLLVM.so.22.1"):
-        shutil.copy2(LLVM / name, tree / name)
+    shutil.copy2(LLVM / "bin/clang", tree / "bin")
+    for name in ("libclang-cpp.so.22.1", "libLLVM.so.22.1"):
+        shutil.copy2(LIBRARIES / name, tree / "lib")
     (tree / "bin/clang++").symlink_to("clang")
     optimize(tree, fast, *compile_with(tree, "train.cpp", "/dev/null"))
     print_speedup("clang", race, compile_with(tree, "eval.cpp"), compile_with(fast, "eval.cpp"))

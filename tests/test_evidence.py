@@ -19,7 +19,7 @@ from bolt_py import pipeline
 from bolt_py.arch.x86.operands import RAX
 from bolt_py.arrays import ints
 from bolt_py.elf import address_map as maps
-from bolt_py.errors import VerificationError
+from bolt_py.errors import UnsupportedError, VerificationError
 from bolt_py.lift.liveness import FlagLiveness
 from bolt_py.optimizer import arrangement, budget, functions
 from bolt_py.optimizer.passes import clone_tables, inline_hot_calls, promote_cases
@@ -152,6 +152,24 @@ def test_a_plain_pointer_is_not_redirected(sound, refused, monkeypatch):
 def test_a_slot_is_not_redirected_if_code_takes_its_value(refused, monkeypatch):
     monkeypatch.setattr(pointers, "other_holders", lambda *_: ints([]))
     refused("taken_method: .* still yields", "taken_method")
+
+
+@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.parametrize("case", ["fnptr_virtual_order", "fnptr_virtual_bound_stored"])
+def test_a_slot_is_not_redirected_if_the_program_uses_end(case, link, tmp_path, monkeypatch):
+    sound = optimize(build(HAZARDS / f"{case}.cpp", tmp_path / "app", *LINKS[link]))
+    sound.assert_same()
+    assert any("Shape4area" in f.name and not f.reason for f in sound.result.functions)
+    monkeypatch.setattr(pointers, "compares_with_bounds", lambda _: False)
+    with pytest.raises(VerificationError, match="the program uses `etext` or `end`"):
+        optimize(sound.original, sound.profile)
+
+
+def test_a_refusal_names_what_keeps_the_largest_function(tmp_path):
+    """With a section of its own last, the bound that the handler tests is also `etext`."""
+    program = build(HAZARDS / "fault_pc_section.c", tmp_path / "app", "-fuse-ld=mold")
+    with pytest.raises(UnsupportedError, match="may compare a program counter"):
+        instrument(program)
 
 
 @pytest.mark.parametrize("is_listed", [True, False])

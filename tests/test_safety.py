@@ -250,13 +250,23 @@ def test_an_ordered_function_moves_if_no_program_counter_is_seen(tmp_path):
 
 
 @pytest.mark.parametrize("bound", ["etext", "end"])
-def test_nothing_moves_if_a_handler_orders_against_a_last_bound(bound, tmp_path):
+@pytest.mark.parametrize(
+    ("link", "load"),
+    [
+        (PIE, "lea {}(%rip), %rax"),
+        (PIE, "mov limit(%rip), %rax"),
+        (FIXED, "mov ${}, %eax"),
+        (FIXED, "mov limit, %rax"),
+    ],
+)
+def test_nothing_moves_if_a_handler_orders_against_a_last_bound(bound, link, load, tmp_path):
     functions = {
         "installs": "lea handler(%rip), %rax; mov %rax, (%rsi); call sigaction@PLT; ret",
-        "handler": f"lea {bound}(%rip), %rax; cmp 0xa8(%rdx), %rax; seta %al; ret",
+        "handler": f"{load.format(bound)}; cmp 0xa8(%rdx), %rax; seta %al; ret",
         "ordinary": LONG,
     }
-    assert reason(Assembled(tmp_path, functions, *PIE), "ordinary") == Reason.ORDERED
+    rest = f".data; .balign 8; limit: .quad {bound}" if "limit" in load else ""
+    assert reason(Assembled(tmp_path, functions, *link, rest=rest), "ordinary") == Reason.ORDERED
 
 
 @pytest.mark.parametrize("link", [PIE, FIXED])
@@ -349,6 +359,7 @@ def test_r11_is_not_free_if_any_function_takes_an_argument_in_it(other, is_free,
         ((*FIXED, "-Wl,--emit-relocs"), {}, ["virtual"]),
         (FIXED, {}, []),
         (PIE, {"takes_end": "lea end(%rip), %rax; ret"}, []),
+        ((*FIXED, "-Wl,--emit-relocs"), {"takes_end": "cmp $end, %rax; ret"}, []),
     ],
 )
 def test_which_pointers_may_be_redirected(flags, more, expected, tmp_path):

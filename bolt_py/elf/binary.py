@@ -56,6 +56,11 @@ class Binary:
         loads = (s for s in self.segments if s.type == c.PT_LOAD and s.memory_size)
         return sorted(loads, key=lambda load: load.address)
 
+    def is_image_end(self, addresses: Ints) -> Bools:
+        """Whether each may be the symbol `end`, which linkers can round up to a word."""
+        end = self.loads[-1].address + self.loads[-1].memory_size
+        return (addresses >= end) & (addresses < end + 8)
+
     @cached_property
     def mapped(self) -> list[Segment]:
         """The loads, joined where one continues another: patchelf lays tables across two."""

@@ -41,6 +41,7 @@ class DataPointers:
     to_data: tuple[Ints, Ints]  # The places and targets of the words that point at data.
     held: Ints  # Targets that the program very likely does hold, sorted.
     section_ends: Ints  # The ends of code sections that a word holds.
+    limit_places: Ints  # Of the words that hold `etext` or `end`.
     tagged: Ints  # What words hold below a tag in their high bits.
 
 
@@ -54,6 +55,7 @@ def find_data_pointers(
     words = Words(*(joined([getattr(p, column.name) for p in parts]) for column in fields(Words)))
     code = binary.code_areas
     ends = np.intersect1d(words.target, ints([area.end for area in code]))
+    limits = words.place[is_limit(binary, words.target)]
     tagged = words.target[words.target & ~ADDRESS_MASK != 0] & ADDRESS_MASK
     is_likely = (words.proven == 1) | ((words.place % 8 == 0) & (not static.present))
     to_data = words[is_likely & within(areas, words.target)]
@@ -65,7 +67,12 @@ def find_data_pointers(
         variable = [area for area in areas if area.flags & c.SHF_WRITE or is_special(area)]
         likely |= (words.place % 8 == 0) & within(variable, words.place)
     held = distinct(words.target[likely])
-    return DataPointers(words, (to_data.place, to_data.target), held, ends, tagged)
+    return DataPointers(words, (to_data.place, to_data.target), held, ends, limits, tagged)
+
+
+def is_limit(binary: Binary, addresses: Ints) -> Bools:
+    """Whether each is `etext` or `end`. All old code lies below them, and every copy beyond."""
+    return np.asarray((addresses == binary.code_areas[-1].end) | binary.is_image_end(addresses))
 
 
 def data_areas(binary: Binary) -> list[Section]:
@@ -103,6 +110,7 @@ def _matching_words(binary: Binary, area: Section, static: StaticRelocations) ->
     aligned = slice(-area.address % 8, None, 8)  # Only these are tried as pointers to data.
     lowest, last = binary.loads[0].address, binary.loads[-1]
     matches[aligned] |= (bare[aligned] >= lowest) & (bare[aligned] < last.address + last.file_size)
+    matches[aligned] |= binary.is_image_end(values[aligned].astype(np.int64))
     at = np.flatnonzero(matches)
     proven = find(static.absolute, at + area.address) >= 0
     columns = (at + area.address, values[at], at + area.offset, proven)

@@ -154,7 +154,8 @@ def _sweep(binary: Binary, frame: EhFrame, regions: Regions, batch: list[int]) -
             field = code.address[rows] + position[rows]
             values = windows(binary.data, "<u4")[binary.offsets_of(field, 4)].astype(np.int64)
             found = References(field, end[rows], values, uses[rows])
-            numbers.append(found[(values >= lowest) & (values < last.address + last.memory_size)])
+            is_inside = (values >= lowest) & (values < last.address + last.memory_size)
+            numbers.append(found[is_inside | binary.is_image_end(values)])
     absolute = References.join(numbers)
     absolute = absolute[np.argsort(absolute.end, kind="stable")]
 

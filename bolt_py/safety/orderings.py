@@ -162,7 +162,8 @@ def _code_below_last_bound(neighbours: Neighbours, handlers: Handlers) -> Iterat
     program, uses = neighbours.program, neighbours.uses_by(handlers.reads_context)
     etext, last = program.binary.code_areas[-1].end, program.binary.loads[-1]
     is_bound = (uses.target == etext) | (uses.target >= last.address + last.memory_size)
-    for first in _first_steps(program, uses[is_bound & (uses.use == TAKEN)]):
+    is_loaded = (uses.use == READ) & np.isin(uses.target, program.pointers.limit_places)
+    for first in _first_steps(program, uses[(is_bound & (uses.use == TAKEN)) | is_loaded]):
         if any(_role_in(program, step) for step in _steps_from(program, first)):
             yield 0, etext, Pin(Reason.ORDERED, first.address)
 

@@ -11,10 +11,10 @@ import numpy as np
 from bolt_py.arrays import Bools, Ints, distinct, find, find_range, joined
 from bolt_py.elf.binary import within
 from bolt_py.elf.vtables import find_vtables
+from bolt_py.lift.data_pointers import is_limit
 from bolt_py.lift.program import Program
 from bolt_py.lift.regions import FILLER
 from bolt_py.safety.permits import Permits
-from bolt_py.safety.ranges import find_used_ends
 
 MAX_POINTER_ALIGNMENT = 64
 MAX_TAG = 15  # A compiler folds a constant tag into the address, which then hides the entry.
@@ -65,12 +65,9 @@ def other_holders(program: Program, is_slot: Bools) -> Ints:
 
 def compares_with_bounds(program: Program) -> bool:
     """A program that uses `etext` or `end` may check that a virtual call stays inside it."""
-    last = program.binary.loads[-1]
-    end = last.address + last.memory_size
-    relative, absolute = program.survey.relative, program.survey.absolute
-    held = joined([relative.target, absolute.target, program.dynamic_relocations.addends])
-    uses_end = bool(((held >= end) & (held < end + 8)).any())
-    return uses_end or program.binary.code_areas[-1].end in find_used_ends(program)
+    is_named = is_limit(program.binary, program.taken_addresses).any()
+    is_guessed = program.binary.is_image_end(program.survey.guesses).any()
+    return bool(is_named or is_guessed or len(program.pointers.limit_places))
 
 
 def may_have_prefix(program: Program, index: int) -> bool:

@@ -6,11 +6,12 @@ data may list one only in a table that serves nothing but its own function's dis
 
 from collections import defaultdict
 from functools import cache, partial
+from itertools import product
 
 import numpy as np
 
 from bolt_py.arch.x86.operands import Register
-from bolt_py.arrays import Bools, Ints, between, distinct, find, find_range, ints, windows
+from bolt_py.arrays import Bools, Ints, between, distinct, find, find_range, ints, joined, windows
 from bolt_py.elf import address_map as maps
 from bolt_py.elf.constants import PT_INTERP
 from bolt_py.elf.relocations import read_static_relocations
@@ -80,6 +81,12 @@ class _Labels:
             is_number = False
         return here if is_number or (here.mnemonic == "lea" and here.from_rip == target) else None
 
+    def takes(self, field: int, target: int) -> Instruction | None:
+        """The same, if it is in a function and has the address itself as a value."""
+        user = self.user_of(field, target)
+        is_taken = user and (user.mnemonic == "lea" or target in user.operation.operands)
+        return user if is_taken and _is_function(self.subject, field) else None
+
 
 def check_labels(flow: Flow, old: OldInstructions, words: Ints, workers: Workers) -> None:
     """`words` has, for each patch, the address at which the program sees it."""
@@ -87,6 +94,7 @@ def check_labels(flow: Flow, old: OldInstructions, words: Ints, workers: Workers
     _check_taken(found)
     _check_subtracted(found)
     _check_landings(found)
+    _check_limits(found)
     runs = _find_distance_runs(found)
     tables = _find_tables(found, runs)
     edited = _group_edits(found)
@@ -122,9 +130,7 @@ def _check_taken(found: _Labels) -> None:
     for mentions in (found.leas, found.numbers):
         rows = np.flatnonzero(found.is_label(mentions.target))
         for field, label in zip(mentions.field[rows].tolist(), mentions.target[rows].tolist()):
-            user = found.user_of(field, label)
-            is_taken = user and (user.mnemonic == "lea" or label in user.operation.operands)
-            if user and is_taken and _is_function(subject, field):
+            if user := found.takes(field, label):
                 problem = f"the instruction at {user.address:#x} takes a label of a moved function"
                 raise subject.error_at(label, problem)
 
@@ -182,10 +188,31 @@ def _check_landings(found: _Labels) -> None:
         tables, limits, places = tables[goes_on], limits[goes_on], places[goes_on] + 4
 
 
-def _in_data(subject: Subject, addresses: Ints) -> Ints:
+def _check_limits(found: _Labels) -> None:
+    """Every copy lies beyond `etext` and `end`, and a program may check a slot against them."""
+    subject, original = found.subject, found.subject.original
+    slots = subject.map.patches[subject.map.evidence == maps.Evidence.VTABLE, 1]
+    if not len(slots):
+        return
+    end = original.loads[-1].address + original.loads[-1].memory_size
+    limits = distinct(ints([original.code_areas[-1].end]), np.arange(end, end + 8))
+    held = [relocation_targets(original, subject.functions.dynamic_symbols)[2]]
+    mentions = [found.leas]
+    if not original.is_position_independent:
+        held.append(read_integers(original, _in_data(subject, found.static.absolute, 8), "<i8"))
+        mentions.append(scan_numbers(original, limits))
+    is_used = bool(np.isin(joined(held), limits).any())
+    for each, limit in product(mentions, limits.tolist()):
+        is_used |= any(found.takes(field, limit) for field in each.fields_between(limit, limit + 1))
+    if is_used:
+        problem = "a slot of a vtable is redirected, but the program uses `etext` or `end`"
+        raise subject.error_at(int(slots[0]), problem)
+
+
+def _in_data(subject: Subject, addresses: Ints, size: int = 4) -> Ints:
     areas = data_areas(subject.original)
     starts, ends = ints([a.address for a in areas]), ints([a.end for a in areas])
-    is_word = (find_range(starts, ends - 3, addresses) >= 0) & (addresses % 4 == 0)
+    is_word = (find_range(starts, ends - size + 1, addresses) >= 0) & (addresses % size == 0)
     return np.asarray(addresses[is_word])
 
 

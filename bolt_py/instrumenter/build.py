@@ -51,7 +51,8 @@ def instrument_functions(permits: Permits, selection: Selection, workers: Worker
         whole.with_tables += batch.with_tables
         graphs.append(batch.graphs)
     if not any(whole.entry_sites.values()):
-        reason = next(iter(whole.pins.values()), "no entry has room for a jump")
+        largest = max(whole.pins, key=program.size_of, default=-1)
+        reason = whole.pins.get(largest, "no entry has room for a jump")
         raise UnsupportedError(f"{program.binary.path}: no function can be instrumented: {reason}")
     return Instrumented(whole, graphs)
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from commands import call
 from mutants import Mutant, roomy_maps
-from toolchain import PROGRAMS, Optimized, build, instrument, optimize, run, symbols, train
+from toolchain import PROGRAMS, Optimized, build, instrument, optimize, run, symbols, tool, train
 from trial import HAZARDS
 
 from bolt_py import pipeline
@@ -155,14 +155,25 @@ def test_a_slot_is_not_redirected_if_code_takes_its_value(refused, monkeypatch):
 
 
 @pytest.mark.parametrize("link", LINKS)
-@pytest.mark.parametrize("case", ["fnptr_virtual_order", "fnptr_virtual_bound_stored"])
-def test_a_slot_is_not_redirected_if_the_program_uses_end(case, link, tmp_path, monkeypatch):
-    sound = optimize(build(HAZARDS / f"{case}.cpp", tmp_path / "app", *LINKS[link]))
+@pytest.mark.parametrize(
+    ("case", "bound"), [("order", "end"), ("bound_stored", "end"), ("bound_edata", "edata")]
+)
+def test_a_slot_is_not_redirected_past_a_bound(case, bound, link, tmp_path, monkeypatch):
+    sound = optimize(build(HAZARDS / f"fnptr_virtual_{case}.cpp", tmp_path / "app", *LINKS[link]))
     sound.assert_same()
     assert any("Shape4area" in f.name and not f.reason for f in sound.result.functions)
     monkeypatch.setattr(pointers, "compares_with_bounds", lambda _: False)
-    with pytest.raises(VerificationError, match="the program uses `etext` or `end`"):
+    with pytest.raises(VerificationError, match=f"redirected, but the program .* `{bound}`"):
         optimize(sound.original, sound.profile)
+
+
+@pytest.mark.parametrize("case", ["order", "bound_edata"])
+def test_a_bound_is_known_when_patchelf_has_added_a_segment(case, tmp_path):
+    program = build(HAZARDS / f"fnptr_virtual_{case}.cpp", tmp_path / "app", *LINKS["pie"])
+    run(tool("patchelf"), "--set-rpath", "/long" * 200, program)
+    sound = optimize(program)
+    sound.assert_same()
+    assert any("Shape4area" in f.name and not f.reason for f in sound.result.functions)
 
 
 def test_a_refusal_names_what_keeps_the_largest_function(tmp_path):

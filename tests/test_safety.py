@@ -249,7 +249,7 @@ def test_an_ordered_function_moves_if_no_program_counter_is_seen(tmp_path):
     assert reason(Assembled(tmp_path, functions, *PIE), "ordered") is None
 
 
-@pytest.mark.parametrize("bound", ["etext", "end"])
+@pytest.mark.parametrize("bound", ["etext", "edata", "__bss_start", "end"])
 @pytest.mark.parametrize(
     ("link", "load"),
     [
@@ -360,6 +360,10 @@ def test_r11_is_not_free_if_any_function_takes_an_argument_in_it(other, is_free,
         (FIXED, {}, []),
         (PIE, {"takes_end": "lea end(%rip), %rax; ret"}, []),
         ((*FIXED, "-Wl,--emit-relocs"), {"takes_end": "cmp $end, %rax; ret"}, []),
+        (PIE, {"takes_edata": "lea edata(%rip), %rax; cmp %rax, %rdi; sete %al; ret"}, ["virtual"]),
+        (PIE, {"orders": "lea edata(%rip), %rax; cmp %rax, %rdi; setb %al; ret"}, []),
+        (PIE, {"subtracts": "lea __bss_start(%rip), %rax; sub %rdi, %rax; ret"}, []),
+        ((*FIXED, "-Wl,--emit-relocs"), {"orders": "cmp $edata, %rdi; setb %al; ret"}, []),
     ],
 )
 def test_which_pointers_may_be_redirected(flags, more, expected, tmp_path):

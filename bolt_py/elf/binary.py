@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bolt_py.arrays import Bools, Ints, align_up, find_range, ints
+from bolt_py.arrays import Bools, Ints, align_up, distinct, find_range, ints
 from bolt_py.elf import constants as c
 from bolt_py.elf.headers import (
     DATA_TYPES,
@@ -56,10 +56,22 @@ class Binary:
         loads = (s for s in self.segments if s.type == c.PT_LOAD and s.memory_size)
         return sorted(loads, key=lambda load: load.address)
 
-    def is_image_end(self, addresses: Ints) -> Bools:
-        """Whether each may be the symbol `end`, which linkers can round up to a word."""
-        end = self.loads[-1].address + self.loads[-1].memory_size
-        return (addresses >= end) & (addresses < end + 8)
+    @cached_property
+    def image_ends(self) -> Ints:
+        """What the symbol `end` may be, sorted. Linkers can round it up to a word."""
+        ends = ints([load.address + load.memory_size for load in self._last_loads])
+        return distinct(*(ends + extra for extra in range(8)))
+
+    @cached_property
+    def data_ends(self) -> Ints:
+        """What `edata` and `__bss_start` may be, sorted."""
+        starts = [section.address for section in self.sections if section.name == ".bss"]
+        return distinct(ints([*starts, *(s.address + s.file_size for s in self._last_loads)]))
+
+    @property
+    def _last_loads(self) -> list[Segment]:
+        """Those that the linker may have put last. Editors such as patchelf add more after .bss."""
+        return [s for s in self.loads[:-1] if s.memory_size > s.file_size] + self.loads[-1:]
 
     @cached_property
     def mapped(self) -> list[Segment]:

@@ -42,6 +42,7 @@ class DataPointers:
     held: Ints  # Targets that the program very likely does hold, sorted.
     section_ends: Ints  # The ends of code sections that a word holds.
     limit_places: Ints  # Of the words that hold `etext` or `end`.
+    data_end_places: Ints  # Of those that hold `edata` or `__bss_start`.
     tagged: Ints  # What words hold below a tag in their high bits.
 
 
@@ -56,6 +57,7 @@ def find_data_pointers(
     code = binary.code_areas
     ends = np.intersect1d(words.target, ints([area.end for area in code]))
     limits = words.place[is_limit(binary, words.target)]
+    data_ends = words.place[np.isin(words.target, binary.data_ends)]
     tagged = words.target[words.target & ~ADDRESS_MASK != 0] & ADDRESS_MASK
     is_likely = (words.proven == 1) | ((words.place % 8 == 0) & (not static.present))
     to_data = words[is_likely & within(areas, words.target)]
@@ -67,12 +69,13 @@ def find_data_pointers(
         variable = [area for area in areas if area.flags & c.SHF_WRITE or is_special(area)]
         likely |= (words.place % 8 == 0) & within(variable, words.place)
     held = distinct(words.target[likely])
-    return DataPointers(words, (to_data.place, to_data.target), held, ends, limits, tagged)
+    links = to_data.place, to_data.target
+    return DataPointers(words, links, held, ends, limits, data_ends, tagged)
 
 
 def is_limit(binary: Binary, addresses: Ints) -> Bools:
     """Whether each is `etext` or `end`. All old code lies below them, and every copy beyond."""
-    return np.asarray((addresses == binary.code_areas[-1].end) | binary.is_image_end(addresses))
+    return np.isin(addresses, [binary.code_areas[-1].end, *binary.image_ends])
 
 
 def data_areas(binary: Binary) -> list[Section]:
@@ -110,7 +113,7 @@ def _matching_words(binary: Binary, area: Section, static: StaticRelocations) ->
     aligned = slice(-area.address % 8, None, 8)  # Only these are tried as pointers to data.
     lowest, last = binary.loads[0].address, binary.loads[-1]
     matches[aligned] |= (bare[aligned] >= lowest) & (bare[aligned] < last.address + last.file_size)
-    matches[aligned] |= binary.is_image_end(values[aligned].astype(np.int64))
+    matches[aligned] |= np.isin(values[aligned], joined([binary.image_ends, binary.data_ends]))
     at = np.flatnonzero(matches)
     proven = find(static.absolute, at + area.address) >= 0
     columns = (at + area.address, values[at], at + area.offset, proven)

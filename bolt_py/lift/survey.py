@@ -155,7 +155,7 @@ def _sweep(binary: Binary, frame: EhFrame, regions: Regions, batch: list[int]) -
             values = windows(binary.data, "<u4")[binary.offsets_of(field, 4)].astype(np.int64)
             found = References(field, end[rows], values, uses[rows])
             is_inside = (values >= lowest) & (values < last.address + last.memory_size)
-            numbers.append(found[is_inside | binary.is_image_end(values)])
+            numbers.append(found[is_inside | np.isin(values, binary.image_ends)])
     absolute = References.join(numbers)
     absolute = absolute[np.argsort(absolute.end, kind="stable")]
 

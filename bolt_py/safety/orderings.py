@@ -18,6 +18,7 @@ from bolt_py.arrays import Bools, find
 from bolt_py.elf.binary import within
 from bolt_py.elf.constants import PT_INTERP
 from bolt_py.ir.reasons import Pin, Reason
+from bolt_py.lift.data_pointers import is_limit
 from bolt_py.lift.program import Program
 from bolt_py.lift.survey import READ, TAKEN, References
 from bolt_py.safety.holders import Step, follow, read_step
@@ -161,11 +162,30 @@ def _code_below_last_bound(neighbours: Neighbours, handlers: Handlers) -> Iterat
     """A handler may test whether a trap is the program's own. Every copy lies beyond `end`."""
     program, uses = neighbours.program, neighbours.uses_by(handlers.reads_context)
     etext, last = program.binary.code_areas[-1].end, program.binary.loads[-1]
-    is_bound = (uses.target == etext) | (uses.target >= last.address + last.memory_size)
+    is_bound = is_limit(program.binary, uses.target)
+    is_bound |= uses.target >= last.address + last.memory_size
     is_loaded = (uses.use == READ) & np.isin(uses.target, program.pointers.limit_places)
     for first in _first_steps(program, uses[(is_bound & (uses.use == TAKEN)) | is_loaded]):
         if any(_role_in(program, step) for step in _steps_from(program, first)):
             yield 0, etext, Pin(Reason.ORDERED, first.address)
+    if site := find_data_end_ordering(program, uses):
+        yield 0, etext, Pin(Reason.ORDERED, site)
+
+
+def find_data_end_ordering(program: Program, uses: References) -> int:
+    """An instruction that measures some other value against `edata` or `__bss_start`, or 0.
+
+    To take them shows nothing: a variable starts there, and so may an empty table, whose length
+    start-up code finds by subtracting the address from itself.
+    """
+    is_taken = (uses.use == TAKEN) & np.isin(uses.target, program.binary.data_ends)
+    is_loaded = (uses.use == READ) & np.isin(uses.target, program.pointers.data_end_places)
+    roles: dict[int, set[Role]] = defaultdict(set)
+    for first in _first_steps(program, uses[is_taken | is_loaded]):
+        for step in _steps_from(program, first):
+            if (role := _role_in(program, step)) and role != Role.EQUATED:
+                roles[step.address].add(role)
+    return min((site for site, found in roles.items() if len(found) == 1), default=0)
 
 
 def _ordered_tables(neighbours: Neighbours, is_near: Bools) -> Iterator[Range]:

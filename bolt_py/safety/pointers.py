@@ -14,6 +14,7 @@ from bolt_py.elf.vtables import find_vtables
 from bolt_py.lift.data_pointers import is_limit
 from bolt_py.lift.program import Program
 from bolt_py.lift.regions import FILLER
+from bolt_py.safety.orderings import find_data_end_ordering
 from bolt_py.safety.permits import Permits
 
 MAX_POINTER_ALIGNMENT = 64
@@ -64,10 +65,13 @@ def other_holders(program: Program, is_slot: Bools) -> Ints:
 
 
 def compares_with_bounds(program: Program) -> bool:
-    """A program that uses `etext` or `end` may check that a virtual call stays inside it."""
+    """A program that uses its own bounds may check that a virtual call stays inside them."""
     is_named = is_limit(program.binary, program.taken_addresses).any()
-    is_guessed = program.binary.is_image_end(program.survey.guesses).any()
-    return bool(is_named or is_guessed or len(program.pointers.limit_places))
+    is_guessed = np.isin(program.survey.guesses, program.binary.image_ends).any()
+    if is_named or is_guessed or len(program.pointers.limit_places):
+        return True
+    survey = program.survey
+    return any(find_data_end_ordering(program, uses) for uses in (survey.relative, survey.absolute))
 
 
 def may_have_prefix(program: Program, index: int) -> bool:

@@ -4,7 +4,9 @@ A label here is an old instruction, other than an entry, that has a copy. No cod
 data may list one only in a table that serves nothing but its own function's dispatch.
 """
 
+import re
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import cache, partial
 from itertools import product
 
@@ -25,9 +27,10 @@ from bolt_py.workers import Workers
 
 TABLE_WEIGHT = 2000  # As much work as so many bytes of code.
 MAX_RUN = 1 << 12  # Entries that are read to find a table's cases.
-NEARBY = 24  # Bytes from an address that code takes to its subtraction.
+NEARBY = 24  # Bytes from an address that code takes to its subtraction or comparison.
 TAKES_NUMBER = ("and", "or", "test", "imul")
 SUBTRACTS = (0x29, 0x2B)  # Opcodes.
+ORDERS = re.compile(r"(j|set|cmov)[abgl]e?")
 SHOWS_PC = ("sigaction", "backtrace", "_Unwind_Backtrace")
 
 
@@ -153,14 +156,18 @@ def _check_subtracted(found: _Labels) -> None:
 
 
 def _is_subtracted(old: OldInstructions, lea: Instruction) -> bool:
-    here, holder = lea, lea.first
-    while isinstance(holder, Register) and here.end < lea.end + NEARBY:
+    following = _while_held(old, lea)
+    return any(i.mnemonic == "sub" and i.second == lea.first != i.first for i in following)
+
+
+def _while_held(old: OldInstructions, user: Instruction) -> Iterator[Instruction]:
+    """The next few instructions, as far as they find the address in its register."""
+    here, holder = user, user.first
+    while isinstance(holder, Register) and here.end < user.end + NEARBY:
         here = old.at(here.end)
-        if here.mnemonic == "sub" and here.second == holder != here.first:
-            return True
+        yield here
         if here.operation.writes >> holder.number & 1 or here.mnemonic in (*ENDS_FLOW, "call"):
             break
-    return False
 
 
 def _is_function(subject: Subject, address: int) -> bool:
@@ -189,24 +196,36 @@ def _check_landings(found: _Labels) -> None:
 
 
 def _check_limits(found: _Labels) -> None:
-    """Every copy lies beyond `etext` and `end`, and a program may check a slot against them."""
+    """Every copy lies beyond the program's own bounds, and it may check a slot against them."""
     subject, original = found.subject, found.subject.original
     slots = subject.map.patches[subject.map.evidence == maps.Evidence.VTABLE, 1]
     if not len(slots):
         return
-    end = original.loads[-1].address + original.loads[-1].memory_size
-    limits = distinct(ints([original.code_areas[-1].end]), np.arange(end, end + 8))
+    limits = distinct(ints([original.code_areas[-1].end]), original.image_ends)
     held = [relocation_targets(original, subject.functions.dynamic_symbols)[2]]
     mentions = [found.leas]
     if not original.is_position_independent:
         held.append(read_integers(original, _in_data(subject, found.static.absolute, 8), "<i8"))
-        mentions.append(scan_numbers(original, limits))
-    is_used = bool(np.isin(joined(held), limits).any())
-    for each, limit in product(mentions, limits.tolist()):
-        is_used |= any(found.takes(field, limit) for field in each.fields_between(limit, limit + 1))
-    if is_used:
-        problem = "a slot of a vtable is redirected, but the program uses `etext` or `end`"
-        raise subject.error_at(int(slots[0]), problem)
+        mentions.append(scan_numbers(original, distinct(limits, original.data_ends)))
+
+    def takers(addresses: Ints) -> Iterator[Instruction]:
+        for each, address in product(mentions, addresses.tolist()):
+            fields = each.fields_between(address, address + 1)
+            yield from filter(None, (found.takes(field, address) for field in fields))
+
+    problem = "a slot of a vtable is redirected, but the program"
+    if np.isin(joined(held), limits).any() or any(takers(limits)):
+        raise subject.error_at(int(slots[0]), f"{problem} uses `etext` or `end`")
+    if any(_is_ordered(found.old, user) for user in takers(original.data_ends)):
+        raise subject.error_at(int(slots[0]), f"{problem} orders a value against `edata`")
+
+
+def _is_ordered(old: OldInstructions, user: Instruction) -> bool:
+    tests = [user]
+    if user.mnemonic in ("lea", "mov"):
+        following = (i for i in _while_held(old, user) if not isinstance(i.second, int))
+        tests = [i for i in following if user.first in i.operation.operands]
+    return any(i.mnemonic == "cmp" and ORDERS.fullmatch(old.at(i.end).mnemonic) for i in tests)
 
 
 def _in_data(subject: Subject, addresses: Ints, size: int = 4) -> Ints:

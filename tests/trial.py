@@ -143,7 +143,9 @@ class HazardTrial(Trial):
         }
         if variant.keep == "stripped":
             subprocess.run(["strip", *case.rewritten_files()], cwd=original, check=True)
-        self.case = case
+        self.case, self.must_move = case, case.words("moves")
+        if not variant.link.startswith("static"):
+            self.must_move += case.words("dynamic-moves")
         super().__init__(original, work, case.rewritten_files(), f"{seed} {variant.name}")
 
     def check(self, treatment):
@@ -153,7 +155,7 @@ class HazardTrial(Trial):
         else:
             results = self.optimize(treatment, self.case.words("after"))
         functions = {function.address: function for function in results[runner.PROGRAM].functions}
-        for name in self.case.words("moves"):
+        for name in self.must_move:
             function = functions.get(self.addresses[name])
             if function is None and treatment.profile != "counted":
                 continue  # No sample fell on it.

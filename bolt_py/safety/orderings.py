@@ -14,7 +14,7 @@ import numpy as np
 from bolt_py.arch.x86.operands import Memory, Register
 from bolt_py.arch.x86.orderings import is_ordering, may_be_ordered
 from bolt_py.arch.x86.stack import WORD
-from bolt_py.arrays import Bools, find
+from bolt_py.arrays import Bools, Ints, find
 from bolt_py.elf.binary import within
 from bolt_py.elf.constants import PT_INTERP
 from bolt_py.ir.reasons import Pin, Reason
@@ -164,8 +164,7 @@ def _code_below_last_bound(neighbours: Neighbours, handlers: Handlers) -> Iterat
     etext, last = program.binary.code_areas[-1].end, program.binary.loads[-1]
     is_bound = is_limit(program.binary, uses.target)
     is_bound |= uses.target >= last.address + last.memory_size
-    is_loaded = (uses.use == READ) & np.isin(uses.target, program.pointers.limit_places)
-    for first in _first_steps(program, uses[(is_bound & (uses.use == TAKEN)) | is_loaded]):
+    for first in _first_steps(program, _getting(uses, is_bound, program.pointers.limit_places)):
         if any(_role_in(program, step) for step in _steps_from(program, first)):
             yield 0, etext, Pin(Reason.ORDERED, first.address)
     if site := find_data_end_ordering(program, uses):
@@ -178,14 +177,19 @@ def find_data_end_ordering(program: Program, uses: References) -> int:
     To take them shows nothing: a variable starts there, and so may an empty table, whose length
     start-up code finds by subtracting the address from itself.
     """
-    is_taken = (uses.use == TAKEN) & np.isin(uses.target, program.binary.data_ends)
-    is_loaded = (uses.use == READ) & np.isin(uses.target, program.pointers.data_end_places)
+    is_bound = np.isin(uses.target, program.binary.data_ends)
     roles: dict[int, set[Role]] = defaultdict(set)
-    for first in _first_steps(program, uses[is_taken | is_loaded]):
+    for first in _first_steps(program, _getting(uses, is_bound, program.pointers.data_end_places)):
         for step in _steps_from(program, first):
             if (role := _role_in(program, step)) and role != Role.EQUATED:
                 roles[step.address].add(role)
     return min((site for site, found in roles.items() if len(found) == 1), default=0)
+
+
+def _getting(uses: References, is_bound: Bools, places: Ints) -> References:
+    """Those that take a bound, or load it from one of the places that hold it."""
+    is_loaded = (uses.use == READ) & np.isin(uses.target, places)
+    return uses[(is_bound & (uses.use == TAKEN)) | is_loaded]
 
 
 def _ordered_tables(neighbours: Neighbours, is_near: Bools) -> Iterator[Range]:
